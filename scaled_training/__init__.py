@@ -10,7 +10,7 @@ from .core.storage import as_scaled_array, asarray, dynamic_rescale, dynamic_res
 from .reporting import report
 from .train_state import TrainState
 from .transform.autoscale import autoscale, grad, value_and_grad
-from .transform.rules.custom import register_rule
+from .transform.registry import register_rule
 
 scalify = autoscale
 

@@ -26,31 +26,43 @@ def tracing_for_autoscale() -> contextlib.AbstractContextManager[Any]:
     return _tracing(True)
 
 
-_SCOPE = re.compile(r"policy_scope_(\d+)")
+_SCOPE = re.compile(r"policy_(scope|default)_(\d+)")
 _scope_policies: list[Policy] = []
+
+
+@contextlib.contextmanager
+def _scope(kind: str, policy: PolicyLike) -> Iterator[None]:
+    policy = Policy.of(policy)
+    if policy not in _scope_policies:
+        _scope_policies.append(policy)
+    # JAX carries the name stack into the backward pass and through every other transform.
+    with jax.named_scope(f"policy_{kind}_{_scope_policies.index(policy)}"):
+        yield
 
 
 @contextlib.contextmanager
 def policy_scope(policy: PolicyLike) -> Iterator[None]:
     """Runs part of a transformed function, and its gradient, under another policy.
 
-    A context manager and a decorator. The innermost scope wins. Outside `autoscale` it does nothing.
+    A context manager and a decorator. The innermost scope wins, and its matmuls take its formats whatever they feed.
+    Outside `autoscale` it does nothing.
 
         with st.policy_scope("fp32"):
             logits = hidden @ head
     """
-    policy = Policy.of(policy)
-    if policy not in _scope_policies:
-        _scope_policies.append(policy)
-    # JAX carries the name stack into the backward pass and through every other transform.
-    with jax.named_scope(f"policy_scope_{_scope_policies.index(policy)}"):
+    with _scope("scope", policy):
         yield
 
 
-def scope_policy(name: str) -> Policy | None:
-    """The policy that an entry of the name stack stands for, if it is a scope's."""
+def default_scope(policy: Policy) -> Any:
+    """The scope of a nested transform. What a matmul feeds still decides its precision."""
+    return _scope("default", policy)
+
+
+def read_scope(name: str) -> tuple[Policy, bool] | None:
+    """If an entry of the name stack is a scope's: its policy, and whether it is a `policy_scope`."""
     match = _SCOPE.fullmatch(name)
-    return _scope_policies[int(match[1])] if match else None
+    return (_scope_policies[int(match[2])], match[1] == "scope") if match else None
 
 
 STRICT_SCOPE = "strict_scope"
@@ -70,7 +82,7 @@ mark_gradient_rescale.defvjp(lambda x: (x, None), lambda _, gradient: (mark_resc
 
 
 # store(new, old, seed, keep_old, format=, stay_positive=): see `storage.store`. Inside `autoscale` a
-# `ScaledArray` looks like float32, so only the interpreter knows how `old` is held.
+# `ScaledArray` looks like float32, so only the transform knows how `old` is held.
 store_p = Primitive("scaled_training_store")
 
 

@@ -2,7 +2,7 @@
 
 Rounding saturates: a finite input never gives infinity or NaN. Ties go to even, and zero keeps its
 sign. Infinity and NaN pass through, except that E4M3, which has no infinity, turns it into NaN.
-The 8-bit types go through bit arithmetic, which a CPU runs several times faster than `astype`.
+On a CPU the 8-bit types go through bit arithmetic, which it runs several times faster than `astype`.
 """
 
 from __future__ import annotations
@@ -74,6 +74,10 @@ def encode(x: jax.Array, format: Format) -> jax.Array:
     """float32 values that the format holds exactly, as its dtype."""
     if format.bits != 8:
         return x.astype(format.dtype)
+    return lax.platform_dependent(x, cpu=lambda x: _encode_bits(x, format), default=lambda x: x.astype(format.dtype))
+
+
+def _encode_bits(x: jax.Array, format: Format) -> jax.Array:
     if format.dtype == E5M2.dtype:  # float16's upper byte
         code = lax.bitcast_convert_type(x.astype(jnp.float16), jnp.uint16) >> 8
     else:  # 2^-8 lines E4M3's exponents up with float16's, subnormals included
@@ -86,6 +90,11 @@ def decode(data: jax.Array) -> jax.Array:
     """Any supported type, as float32."""
     if data.dtype not in (E4M3.dtype, E5M2.dtype):
         return data.astype(jnp.float32)
+    return lax.platform_dependent(data, cpu=_decode_bits, default=lambda data: data.astype(jnp.float32))
+
+
+@jax.jit
+def _decode_bits(data: jax.Array) -> jax.Array:
     code = lax.bitcast_convert_type(data, jnp.uint8).astype(jnp.uint16)
     if data.dtype == E5M2.dtype:
         return lax.bitcast_convert_type(code << 8, jnp.float16).astype(jnp.float32)
@@ -97,9 +106,11 @@ def decode(data: jax.Array) -> jax.Array:
 def cast(x: jax.Array, format: Format, noise: jax.Array | None = None) -> jax.Array:
     """float32 within the format's range to its dtype: to nearest, or stochastically given `noise`."""
     if noise is not None:
-        x = round_stochastic(x, format, noise)
-    elif format.bits == 8:
-        x = round_nearest(x, format)
-    elif format.bits == 16:  # the one case that is left to a cast
-        return kept_rounded(encode(x, format))
-    return encode(x, format)
+        return encode(round_stochastic(x, format, noise), format)
+
+    def native(x: jax.Array) -> jax.Array:
+        return kept_rounded(x.astype(format.dtype))
+
+    if format.bits == 8:
+        return lax.platform_dependent(x, cpu=lambda x: _encode_bits(round_nearest(x, format), format), default=native)
+    return native(x) if format.bits == 16 else x

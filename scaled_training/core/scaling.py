@@ -41,6 +41,10 @@ def _scale_chooser(format: Format) -> Callable[[jax.Array], jax.Array]:
     return functools.partial(scale_for, format=format)
 
 
+def measured_scale(x: jax.Array, format: Format) -> jax.Array:
+    return measure(x, _scale_chooser(format))
+
+
 def pack_block_scale(scale: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type((bits_of(scale) >> MANTISSA_BITS).astype(jnp.uint8), BLOCK_SCALE_DTYPE)
 
@@ -78,7 +82,7 @@ def narrow(
         x = x * spread_blocks(rounding.reciprocal(scale), format.block_size, x)
         scale = pack_block_scale(scale)
     elif format.ceiling is not None:
-        scale = measure(x, _scale_chooser(format)) if bound is None else scale_for(bound, format)
+        scale = measured_scale(x, format) if bound is None else scale_for(bound, format)
         x = x * rounding.reciprocal(scale)
     else:
         scale = jnp.ones((), jnp.float32)
@@ -87,6 +91,31 @@ def narrow(
     if stay_positive:
         x = jnp.where(positive, jnp.maximum(x, np.float32(format.smallest)), x)
     return rounding.cast(x, format, None if seed is None else noise_bits(seed, x.shape)), scale
+
+
+@functools.partial(jax.jit, static_argnames="format")
+def quantize(x: jax.Array, format: Format, scale: jax.Array | None = None) -> jax.Array:
+    """The data that is nearest to float32 x under a given scale. It saturates: x may be a recomputation of what was measured."""
+    x = x if scale is None else x * rounding.reciprocal(scale)
+    return rounding.cast(rounding.saturate(x, format) if format.bits < 32 else x, format)
+
+
+def two_factors(*scales: jax.Array) -> tuple[jax.Array, ...]:
+    """At most two scales, with the product of these."""
+    return scales if len(scales) < 2 else _even_halves(scales)
+
+
+@jax.jit
+def _even_halves(scales: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    exponent = sum((bits_of(scale) >> MANTISSA_BITS for scale in scales), np.int32(127 * (2 - len(scales))))
+    exponent = exponent if len(scales) == 2 else jnp.clip(exponent, 2, 506)
+    return tuple(from_bits(part << MANTISSA_BITS) for part in (exponent >> 1, exponent - (exponent >> 1)))
+
+
+@jax.jit
+def widen_product(data: jax.Array, scales: tuple[jax.Array, ...]) -> jax.Array:
+    """`data` times each scale, as float32."""
+    return functools.reduce(jnp.multiply, (scale_per_entry(scale, data, None) for scale in scales), rounding.decode(data))
 
 
 @functools.partial(jax.jit, static_argnames="block_size")

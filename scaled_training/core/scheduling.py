@@ -7,7 +7,7 @@ copies cheap expressions into their consumers, which keeps the float32 original 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -63,6 +63,38 @@ def _lower_row_major(context: mlir.LoweringRuleContext, x: Any) -> Any:
 
 
 mlir.register_lowering(_row_major_p, _lower_row_major, platform="cuda")
+
+
+_barrier_p = Primitive("scaled_training_barrier")  # JAX's own would make its operands vary alike inside `shard_map`
+_barrier_p.multiple_results = True
+_barrier_p.def_impl(lambda *arrays: arrays)
+_barrier_p.def_abstract_eval(lambda *avals: avals)
+mlir.register_lowering(_barrier_p, mlir.lower_fun(lambda *arrays: lax.optimization_barrier(arrays)))
+mlir.register_lowering(_barrier_p, lambda _, *arrays: arrays, platform="cpu")
+batching.primitive_batchers[_barrier_p] = lambda arrays, axes: (_barrier_p.bind(*arrays), axes)
+
+
+def _lower_scales_blocks(context: mlir.LoweringRuleContext) -> Any:
+    backend = context.module_context.backend
+    capability = getattr(backend.devices()[0], "compute_capability", "") if backend else ""
+    is_older = "." in capability and float(capability) < 10
+    return mlir.lower_fun(lambda: jnp.asarray(not is_older), multiple_results=False)(context)
+
+
+_scales_blocks_p = Primitive("scaled_training_scales_blocks")
+_scales_blocks_p.def_impl(jax.jit(_scales_blocks_p.bind))
+_scales_blocks_p.def_abstract_eval(lambda: jax.core.ShapedArray((), jnp.bool_))
+mlir.register_lowering(_scales_blocks_p, _lower_scales_blocks)
+
+
+def scales_blocks() -> jax.Array:
+    """A constant of the compiled program: false on NVIDIA's cards before Blackwell, which have no block-scaled matmul."""
+    return _scales_blocks_p.bind()
+
+
+def barrier(arrays: Sequence[Any]) -> list[Any]:
+    """The arrays. XLA holds them as they are, and can't tell that what it computes from them was computed before."""
+    return _barrier_p.bind(*arrays)
 
 
 def pinned(x: jax.Array) -> jax.Array:

@@ -48,7 +48,7 @@ class ScaleAware(linen.Module):
             return detached.apply(variables, *args, rngs=rngs, method=method, mutable=mutable or [], **kwargs)
 
         transform = Transform(Policy.of(self.policy), plain_results=True)
-        result, changed = transform(apply)(self.variables, rngs, args, kwargs)
+        result, changed = transform(markers.policy_scope(self.policy)(apply))(self.variables, rngs, args, kwargs)
         for collection, variables in changed.items():
             if collection != "params":
                 for name, value in variables.items():

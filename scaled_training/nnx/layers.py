@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from ..core.markers import policy_scope
 from ..core.policy import Policy, PolicyLike
 from ..core.scaled_array import is_scaled, widened
 from ..transform.autoscale import Transform
@@ -32,7 +33,7 @@ class ScaleAware(nnx.Module):
             return getattr(super(), method)(*args, **kwargs)
 
         if self.policy is not None:
-            return Transform(self.policy, plain_results=True)(stock)(self, *args, **kwargs)
+            return Transform(self.policy, plain_results=True)(policy_scope(self.policy)(stock))(self, *args, **kwargs)
         args, kwargs = jax.tree.map(
             widened, (args, kwargs), is_leaf=lambda x: is_scaled(x) or isinstance(x, nnx.Pytree)
         )

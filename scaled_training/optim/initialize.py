@@ -14,9 +14,9 @@ from ..core.paths import path_of
 from ..core.policy import Policy
 from ..core.scaled_array import is_scaled
 from ..core.sharding import leaf_sharding, mesh_sharding
-from ..transform.parameters import REARRANGEMENTS
-from ..transform.program import Node, flatten
-from ..transform.uniform import constant_value
+from ..transform.label.flow import keeps_values
+from ..transform.program import Node
+from ..transform.trace import flatten
 from .moments import Slot, map_state
 
 
@@ -58,7 +58,7 @@ def _zero_outputs(jaxpr: Any) -> list[bool]:
     program = flatten(jaxpr)
     zeros: set[Node] = set()
     for step in program.steps:
-        if step.name in REARRANGEMENTS and (step.inputs[0] in zeros or constant_value(step.inputs[0]).constant == 0):
+        if keeps_values(step) and step.name != "gather" and (step.inputs[0] in zeros or step.inputs[0].is_zero):
             zeros.update(step.outputs)
     return [node in zeros for node in program.outputs]
 

@@ -1,4 +1,4 @@
-"""Runs a function under the interpreter with an observer that sends each rounded tensor to the host."""
+"""Runs a function with an observer that sends each rounded tensor to the host."""
 
 from __future__ import annotations
 
@@ -20,10 +20,13 @@ from ..core.paths import Path
 from ..core.policy import DEFAULT_POLICY, Policy, PolicyLike
 from ..core.storage import asarray, is_array, is_float
 from ..transform.autoscale import Transform, policy_of_state, resolve
+from ..transform.emit.value import Value
+from ..transform.label import Labels
 from ..transform.observer import Observer
+from ..transform.plan import Plan
+from ..transform.plan.draft import KEEP
 from ..transform.program import Step
 from ..transform.registry import Family, family_of
-from ..transform.value import Value
 from .naming import Layer, layer_of, source_line
 from .statistics import Comparison
 from .tabulate import Report, Tensor
@@ -36,8 +39,8 @@ class _Named(Observer):
         self._paths: Sequence[Path] = ()
         self._layers: dict[tuple[Path, Path], Layer] = {}
 
-    def started(self, argument_paths: Sequence[Path]) -> None:
-        self._paths = argument_paths
+    def planned(self, plan: Plan, labels: Labels) -> None:
+        self._paths = [leaf.path for leaf in labels.arguments]
 
     def layer(self, step: Step) -> Layer:
         key = step.place.layer, step.parameter or step.module
@@ -67,6 +70,8 @@ def _send_in_pieces(record: Callable[..., None], exact: Any, rounded: Any, scale
 
 
 class _Tensors(_Named):
+    compares = True
+
     def __init__(self) -> None:
         super().__init__()
         self.tensors: list[Tensor] = []
@@ -86,8 +91,8 @@ class _Tensors(_Named):
         exact, rounded, scale = parts()
         _send_in_pieces(record, exact, rounded, jnp.stack([jnp.min(scale), jnp.max(scale)]))
 
-    def multiplied(self, step: Step, result: jax.Array, exact: Callable[[], jax.Array]) -> None:
-        self.rounded(step, "product", FLOAT32, lambda: (exact(), result, np.float32(1)))
+    def multiplied(self, step: Step, parts: Callable[[], tuple[Any, Any]]) -> None:
+        self.rounded(step, "product", FLOAT32, lambda: (*parts(), np.float32(1)))
 
     def measured(self, step: Step) -> None:
         self.measurements += 1
@@ -105,13 +110,13 @@ class _FirstNonFinite(_Named):
         self._steps = 0
 
     def computed(self, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
-        outputs = [x.wide for x in results if is_float(x.data) and x.constant is None]
-        if not outputs or step.programs:
+        outputs = [x.wide for x in results if is_float(x.data)]
+        if not outputs or step.programs or step.name == KEEP:
             return
         # A mask's -inf is meant. It is trouble when it appears unasked, reaches a matmul, or turns into NaN.
         is_trouble = any_non_finite(outputs)
         if family_of(step) is not Family.BILINEAR:
-            inputs = [jnp.asarray(x.wide) for x in operands if is_float(x.data) or x.constant is not None]
+            inputs = [jnp.asarray(x.wide) for x, node in zip(operands, step.inputs, strict=True) if node.has_type(jnp.floating)]
             is_trouble &= ~any_non_finite(inputs) | jnp.array([jnp.isnan(x).any() for x in outputs]).any()
         self._steps += 1
         place = {

@@ -41,7 +41,7 @@ def layer_of(step: Step, argument_paths: Collection[Path]) -> Layer:
 
 
 def source_line(step: Step) -> str:
-    return re.sub(r"(:\d+):\d+", r"\1", os.path.basename(step.source.partition(" (")[0])) or "(unknown line)"
+    return re.sub(r"(:\d+):\d+", r"\1", os.path.basename(step.source().partition(" (")[0])) or "(unknown line)"
 
 
 def _escaped(parts: list[str]) -> str:

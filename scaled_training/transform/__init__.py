@@ -1,4 +1,4 @@
-"""The graph transform: an interpreter that carries scales through a traced program."""
+"""The graph transform: four passes, `trace`, `label`, `plan` and `emit`. Each imports only earlier ones."""
 
 import os
 

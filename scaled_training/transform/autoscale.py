@@ -13,22 +13,24 @@ from flax import nnx
 from ..core import markers
 from ..core.policy import DEFAULT_POLICY, Policy, PolicyLike
 from ..core.storage import asarray, is_state
-from .boundary import Arguments, Results, guard_against_derivatives
-from .interpreter import Interpreter
+from .boundary import Arguments
+from .emit import emit
+from .label import Labels
 from .nnx_objects import call_with_objects, has_objects
 from .observer import Observer
-from .program import Program, flatten
-from .registry import Use
+from .plan import make_plan
+from .trace import trace
 
 
 @dataclasses.dataclass(frozen=True)
 class Transform:
-    """Traces a function in float32, then interprets the trace under a policy."""
+    """Traces a function in float32, labels the trace, plans it under a policy, and emits the plan."""
 
     policy: Policy | None
     strict: bool = False
     plain_results: bool = False
     observer: Observer = dataclasses.field(default_factory=Observer)
+    differentiated: tuple[int, ...] = ()
 
     def __call__(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         if not callable(fn):
@@ -42,56 +44,28 @@ class Transform:
             policy = self.policy or policy_of_state((args, kwargs))
             if markers.inside_autoscale():
                 return _call_nested(call, policy, args, kwargs)
-            interpret = functools.partial(self._interpreted, policy or DEFAULT_POLICY)
-            if has_objects((args, kwargs)):
-                return call_with_objects(interpret, call, args, kwargs)
-            return interpret(call)(*args, **kwargs)
+            if has_objects((args, kwargs)):  # their variables come first, as a state
+                run = functools.partial(self._run, policy or DEFAULT_POLICY, [i + (i >= 0) for i in self.differentiated])
+                return call_with_objects(run, call, args, kwargs)
+            return self._run(policy or DEFAULT_POLICY, self.differentiated, call, args, kwargs)
 
         return transformed
 
-    def _interpreted(self, policy: Policy, fn: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            arguments = Arguments(args, kwargs)
-            traced, results = _trace(fn, arguments)
-            program = flatten(traced)
-            _check_overrides(policy, program, arguments)
-            self.observer.started(arguments.paths)
-            interpreter = Interpreter(policy, self.observer)
-            inputs = guard_against_derivatives(arguments.values, program)
-            scaled = arguments.any_scaled and not self.plain_results
-            held = results.held_formats(program, arguments, carry=scaled)
-            uses = [Use.EXACT if index in held else Use.ABSORBED for index in range(len(program.outputs))]
-            return results.rebuild(interpreter.run(program, inputs, uses), held, policy.activations if scaled else None)
-
-        return call
-
-
-def _trace(fn: Callable[..., Any], arguments: Arguments) -> tuple[Any, Results]:
-    results: list[Results] = []
-
-    @functools.wraps(fn, updated=())
-    def flat(*arrays: Any) -> list[Any]:
-        args, kwargs = arguments.rebuild(arrays)
-        results.append(Results(fn(*args, **kwargs)))
-        return results[0].arrays
-
-    del flat.__wrapped__  # JAX would name the flat arguments after `fn`'s
-    with markers.tracing_for_autoscale():
-        return jax.make_jaxpr(flat)(*arguments.avals()), results[0]
-
-
-def _check_overrides(policy: Policy, program: Program, arguments: Arguments) -> None:
-    places = {step.place for step in program.all_steps()}
-    paths = {*arguments.paths, *(place.layer for place in places)}
-    for used in {policy, *(place.scope for place in places if place.scope)}:
-        used.check_overrides(paths, "layer or parameter")
+    def _run(self, policy: Policy, differentiated: Sequence[int], fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        arguments = Arguments(args, kwargs, differentiated)
+        program, results = trace(fn, arguments)
+        scaled_results = any(leaf.stored for leaf in arguments.leaves) and not self.plain_results
+        labels = Labels(program, arguments.leaves, results.leaves, policy, carry=scaled_results)
+        plan = make_plan(program, labels, scaled_results)
+        self.observer.planned(plan, labels)
+        return results.rebuild(emit(plan, arguments.arrays, results.leaves, self.observer))
 
 
 def _call_nested(fn: Callable[..., Any], policy: Policy | None, args: Any, kwargs: Any) -> Any:
-    """Inside another `autoscale` there is one interpreter, the outer one, and this call is a scope of it."""
+    """Inside another `autoscale` there is one plan, the outer one, and this call is a scope of it."""
     if not has_objects((args, kwargs)):
         args, kwargs = asarray((args, kwargs))
-    return (fn if policy is None else markers.policy_scope(policy)(fn))(*args, **kwargs)
+    return (fn if policy is None else markers.default_scope(policy)(fn))(*args, **kwargs)
 
 
 def policy_of_state(tree: Any) -> Policy | None:
@@ -147,7 +121,9 @@ def value_and_grad(
         transform: Any = nnx.value_and_grad if has_objects((args, kwargs)) else jax.value_and_grad
         return transform(fn, argnums=argnums, has_aux=has_aux)(*args, **kwargs)
 
-    return Transform(resolve(policy), strict, plain_results=True)(differentiate)
+    # NNX also takes `DiffState`s.
+    positions = tuple(getattr(x, "argnum", x) for x in (argnums if isinstance(argnums, Sequence) else [argnums]))
+    return Transform(resolve(policy), strict, plain_results=True, differentiated=positions)(differentiate)
 
 
 def grad(

@@ -19,21 +19,9 @@ CALL_PARAMS = {
 }
 
 # Primitives that only 0.12 has. `call_hi_primitive` holds `ldexp` and `frexp`.
-NEWER_WIDE_PRIMITIVES = [
-    "acospi",
-    "asinpi",
-    "atan2pi",
-    "atanpi",
-    "call_hi_primitive",
-    "cospi",
-    "exp2m1",
-    "log2",
-    "log2p1",
-    "polynomial",
-    "sinpi",
-    "tanpi",
-]
-NEWER_ARITHMETIC_PRIMITIVES = ["fma", "fmuladd", "one_minus_square"]
+NEWER_SMOOTH = "atanpi exp2m1 fma fmuladd one_minus_square polynomial"
+NEWER_SENSITIVE = "acospi asinpi atan2pi cospi log2 log2p1 sinpi tanpi"
+NEWER_WIDE = "call_hi_primitive"
 
 
 def open_jaxpr(jaxpr: Jaxpr | ClosedJaxpr) -> tuple[Any, Sequence[Any]]:

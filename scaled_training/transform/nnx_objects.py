@@ -50,12 +50,12 @@ def has_objects(tree: Any) -> bool:
 
 
 def call_with_objects(
-    transform: Callable[[Callable[..., Any]], Callable[..., Any]],
+    run: Callable[[Callable[..., Any], Any, Any], Any],
     fn: Callable[..., Any],
     args: Sequence[Any],
     kwargs: dict[str, Any],
 ) -> Any:
-    """Calls `transform(fn)` on the objects' variables, then writes back the ones that `fn` changed."""
+    """Calls `run(fn, args, kwargs)` on the objects' variables, then writes back the ones that `fn` changed."""
     leaves, treedef = jax.tree.flatten((args, kwargs), is_leaf=_is_object)
     objects = [leaf for leaf in leaves if _is_object(leaf)]
     graphdef, state = nnx.split(objects)
@@ -70,7 +70,7 @@ def call_with_objects(
         after = dict(nnx.to_flat_state(nnx.state(copies)))
         return result, _Variables({path: x for path, x in after.items() if _changed(before.get(path), x)})
 
-    result, changed = transform(pure)(_Variables(dict(nnx.to_flat_state(state))), *hollow[0], **hollow[1])
+    result, changed = run(pure, (_Variables(dict(nnx.to_flat_state(state))), *hollow[0]), hollow[1])
     if changed.by_path:
         nnx.update(objects, nnx.from_flat_state(changed.by_path))
     return result

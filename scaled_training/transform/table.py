@@ -4,9 +4,9 @@ from .registry import RULES, Family
 
 
 def operator_table() -> str:
-    lines = ["| Family | What happens to the scale | Primitives |", "|---|---|---|"]
+    lines = ["| Family | What it does | Primitives |", "|---|---|---|"]
     for family in Family:
-        names = sorted(name for name, rule in RULES.items() if rule.family is family)
+        names = sorted(name for name, rule in RULES.items() if rule is family)
         if family is not Family.CUSTOM:
             lines.append(f"| {family.name.title()} | {family.value} | {', '.join(f'`{name}`' for name in names)} |")
     return "\n".join(lines)

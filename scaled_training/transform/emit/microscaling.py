@@ -5,7 +5,6 @@ Each product contracts other axes, so the backward pass rounds afresh.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,17 +13,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...core import measuring, rounding, scaling
+from ...core import measuring, rounding, scaling, scheduling
 from ...core.blocks import spread_blocks
 from ...core.formats import Format
 from ...core.mesh import explicit_spec, varying_axes
-from ..operation import Op
-from ..value import Value
-from .per_tensor import bfloat16_matmul
+from .operation import Op
 
 
-def multiply(op: Op, lhs: Value, rhs: Value, lhs_format: Format, rhs_format: Format) -> jax.Array:
-    a, b = jnp.asarray(lhs.wide, jnp.float32), jnp.asarray(rhs.wide, jnp.float32)
+def multiply(op: Op, a: jax.Array, b: jax.Array) -> jax.Array:
+    """The product of float32 operands, in the planned type."""
+    lhs_format, rhs_format = op.step.choice.lhs, op.step.choice.rhs
     if op.step.name == "conv_general_dilated":
         return _convolve(op, a, b, lhs_format, rhs_format)
 
@@ -48,16 +46,8 @@ def _round_blocks(x: jax.Array, format: Format, axis: int) -> tuple[jax.Array, j
 
 def _round(op: Op, role: str, x: jax.Array, format: Format, axis: int) -> tuple[jax.Array, jax.Array, jax.Array]:
     values, scale, product = _round_blocks(x, format, axis)
-    op.interpreter.observer.rounded(op.step, role, format, lambda: (x, product.astype(jnp.float32), scale))
+    op.observer.rounded(op.step, role, format, lambda: (x, product.astype(jnp.float32), scale))
     return values, scale, product
-
-
-def rounded_along(x: jax.Array, format: Format, axes: Sequence[int]) -> jax.Array:
-    """The float32 values that a matmul over these axes multiplies."""
-    last = range(x.ndim - len(axes), x.ndim)
-    moved = jnp.moveaxis(x, axes, last)
-    product = _round_blocks(moved.reshape(*moved.shape[: last.start], -1), format, -1)[2]
-    return jnp.moveaxis(product.astype(jnp.float32).reshape(moved.shape), last, axes)
 
 
 def _convolve(op: Op, a: jax.Array, b: jax.Array, lhs_format: Format, rhs_format: Format) -> jax.Array:
@@ -67,7 +57,7 @@ def _convolve(op: Op, a: jax.Array, b: jax.Array, lhs_format: Format, rhs_format
     grouped = a.reshape(*a.shape[:axis], groups, -1, *a.shape[axis + 1 :]) if groups > 1 else a
     a = _round(op, "lhs", grouped, lhs_format, axis + (groups > 1))[2].reshape(a.shape)
     b = _round(op, "rhs", b, rhs_format, numbers.rhs_spec[1])[2]
-    return op.bind(a, b, precision=None, preferred_element_type=jnp.dtype(jnp.float32))[0]
+    return op.bind(a, b, precision=None, preferred_element_type=op.step.choice.result.dtype)[0]
 
 
 def _as_matrices(x: jax.Array, contracting: Sequence[int], batch: Sequence[int]) -> tuple[jax.Array, int]:
@@ -86,22 +76,27 @@ def _dot(op: Op, a: jax.Array, b: jax.Array, lhs_format: Format, rhs_format: For
     (a, a_axis), (b, b_axis) = _as_matrices(a, contracting[0], batch[0]), _as_matrices(b, contracting[1], batch[1])
     numbers = (((a_axis,), (b_axis,)), ((0,), (0,)))
 
+    dtype = op.step.choice.result.dtype
+
+    def on_cpu(a: Any, b: Any) -> jax.Array:
+        return lax.dot_general(a[2], b[2], numbers, lax.DotAlgorithmPreset.F32_F32_F32, jnp.float32).astype(dtype)
+
     def emulated(a: Any, b: Any) -> jax.Array:
-        product = functools.partial(lax.dot_general, dimension_numbers=numbers, preferred_element_type=jnp.float32)
-        return bfloat16_matmul(product, a[2], b[2])
+        return lax.dot_general(a[2], b[2], numbers, preferred_element_type=dtype)
 
     def native(a: Any, b: Any) -> jax.Array:
         (a_data, a_scale), (b_data, b_scale) = _native(a, lhs_format, a_axis), _native(b, rhs_format, b_axis)
         return lax.scaled_dot(
             a_data, b_data, lhs_scale=a_scale, rhs_scale=b_scale, dimension_numbers=numbers,
-            preferred_element_type=jnp.float32,
+            preferred_element_type=dtype,
         )  # fmt: skip
 
+    def on_accelerator(a: Any, b: Any) -> jax.Array:
+        return lax.cond(scheduling.scales_blocks(), native, emulated, a, b)
+
     operands = _round(op, "lhs", a, lhs_format, a_axis), _round(op, "rhs", b, rhs_format, b_axis)
-    if varying_axes(a):  # `scaled_dot` has no rule for `shard_map`'s types
-        product = emulated(*operands)
-    else:
-        product = lax.platform_dependent(*operands, cpu=emulated, default=native)
+    # `scaled_dot` has no rule for `shard_map`'s types.
+    product = lax.platform_dependent(*operands, cpu=on_cpu, default=emulated if varying_axes(a) else on_accelerator)
     unpermuted: Any = op.step.eqn.outvars[0].aval
     product = product.reshape(unpermuted.shape)
     return product if op.step.permutation is None else product.transpose(op.step.permutation)

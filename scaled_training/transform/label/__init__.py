@@ -1,0 +1,94 @@
+"""The second pass: what each value is, where it comes from and what it feeds. Labels follow the flow of data."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+
+from ...core.paths import Path
+from ...core.policy import Policy
+from ..boundary import Leaf
+from ..program import Program, Step
+from ..registry import SUMS
+from . import values
+from .flow import Flow, is_move, is_product
+from .needs import Need, Needs
+from .parameters import Owners
+from .state import Versions
+
+
+@dataclasses.dataclass(frozen=True)
+class Role:
+    """What a step works for.
+
+    Attributes:
+      policy: the policy in force.
+      chosen_by: `"override"` or `"scope"` if the user named the policy for this step, and otherwise empty.
+      need: for a product, what it or its forward twin feeds.
+    """
+
+    policy: Policy
+    chosen_by: str
+    parameter: Path
+    module: Path
+    need: Need = Need.NOTHING
+    gives_weight_gradient: bool = False
+
+
+class Labels:
+    """
+    Attributes:
+      derived: the values that depend on a `ScaledArray` or a product.
+      anchored: sums with a plain array of the user's in them, whose range and precision are the user's to choose.
+      returned: results, and what only moves on its way to one.
+    """
+
+    def __init__(
+        self, program: Program, arguments: Sequence[Leaf], results: Sequence[Leaf], policy: Policy, carry: bool
+    ) -> None:
+        self.policy, self.arguments, self.results = policy, arguments, results
+        flow, given = Flow(program), dict(zip(program.inputs, arguments, strict=True))
+        self._check_overrides(flow)
+        self.maker = flow.maker
+        self.gradients = values.find_gradients(flow)
+        self.streams = values.find_streams(flow, self.gradients)
+        self.stored = values.find_stored(flow, {node: leaf.stored for node, leaf in given.items() if leaf.stored})
+        self.scaled = values.find_scaled(flow, self.stored)
+        self.derived = flow.downstream([*self.stored, *(step.outputs[0] for step in flow.products)], lambda *_: True)
+        plain = [node for node, leaf in given.items() if not (leaf.stored or leaf.is_parameter) and node.size > 1]
+        self.anchored = flow.downstream(plain, lambda step, _: is_move(step) or step.name in SUMS)
+        self.returned = flow.upstream(program.outputs, lambda step, x: is_move(step) and x.has_type(jnp.floating))
+        self.versions = Versions(flow, program, arguments, results, carry)
+        fed_back = [x for i, x in enumerate(program.outputs) if results[i].slot or i in self.versions.carried]
+        self.needs = Needs(flow, fed_back, self.gradients)
+        self._owners = Owners(flow, given, dict(zip(program.outputs, results, strict=True)))
+
+    def roles(self, step: Step) -> list[Role]:
+        """One role, unless a backward product has several possible twins."""
+        if not is_product(step):
+            return [self._role(step, step)]
+        twins = self._owners.twins.get(step)
+        if not twins:
+            return [self._role(step, step, self._need(step))]
+        return [
+            self._role(step, twin.step, max(self._need(twin.step), self._need(step)), twin.operand in self._owners.leaves)
+            for twin in twins
+        ]
+
+    def _need(self, product: Step) -> Need:
+        return max(map(self.needs.of, self._owners.copies.get(product, [product])))
+
+    def _role(self, step: Step, named: Step, need: Need = Need.NOTHING, gives_weight_gradient: bool = False) -> Role:
+        paths = [leaf.path for leaf in self._owners.read_by(named) if leaf.path]
+        module, outer = self._owners.modules.get(named, ()), step.place.scope or self.policy
+        policy = outer.at(step.place.layer, module, *paths)
+        chosen_by = "override" if policy is not outer else "scope" if step.place.scope_is_explicit else ""
+        return Role(policy, chosen_by, paths[0] if paths else (), module, need, gives_weight_gradient)
+
+    def _check_overrides(self, flow: Flow) -> None:
+        places = {step.place for step in flow.steps}
+        paths = {*(leaf.path for leaf in self.arguments), *(place.layer for place in places)}
+        for policy in {self.policy, *(place.scope for place in places if place.scope)}:
+            policy.check_overrides(paths, "layer or parameter")

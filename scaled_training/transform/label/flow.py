@@ -1,0 +1,89 @@
+"""A program and all its sub-programs as one graph, so that a label crosses loops, branches and checkpoints."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+import jax.numpy as jnp
+
+from ..program import Node, Program, Step
+from ..registry import Family, family_of
+
+# Steps that stand for a value's way into or out of a sub-program. Each has one result.
+PASS = "(pass)"  # the same value, or one of several
+SLICE = "(slice)"  # a scan takes a slice, or stacks one
+CARRY = "(carry)"  # a loop's initial value, or what its last iteration gave
+
+Passes = Callable[[Step, Node], bool]
+
+
+class Flow:
+    def __init__(self, program: Program) -> None:
+        self.steps = list(_unrolled(program))
+        self.maker = {node: step for step in self.steps for node in step.outputs}
+        self.readers: dict[Node, list[Step]] = collections.defaultdict(list)
+        for step in self.steps:
+            for node in dict.fromkeys(step.inputs):
+                self.readers[node].append(step)
+        self.products = [step for step in self.steps if is_product(step)]
+
+    def upstream(self, seeds: Iterable[Node], passes: Passes) -> set[Node]:
+        """The seeds, and the float values that reach them where `passes(step, operand)`."""
+        return _reach(seeds, lambda y: [x for x in self.maker[y].inputs if passes(self.maker[y], x)] if y in self.maker else [])
+
+    def downstream(self, seeds: Iterable[Node], passes: Passes) -> set[Node]:
+        return _reach(seeds, lambda x: [y for step in self.readers[x] if passes(step, x) for y in step.outputs])
+
+
+def _reach(seeds: Iterable[Node], neighbours: Callable[[Node], list[Node]]) -> set[Node]:
+    found, frontier = set(), list(seeds)
+    while frontier:
+        if (node := frontier.pop()) not in found and node.has_type(jnp.inexact):
+            found.add(node)
+            frontier += neighbours(node)
+    return found
+
+
+def is_product(step: Step) -> bool:
+    nodes = (*step.inputs, *step.outputs)
+    return family_of(step) is Family.BILINEAR and all(node.has_type(jnp.floating) and node.size for node in nodes)
+
+
+def is_move(step: Step) -> bool:
+    """Whether the results hold the first operand's entries."""
+    if family_of(step) is Family.MOVES:
+        return not any(node.has_type(jnp.inexact) for node in step.inputs[1:])
+    # `jax.checkpoint` puts a `reduce_precision` that changes nothing on what it saves.
+    return step.name in (PASS, SLICE, CARRY, "convert_element_type", "reduce_precision")
+
+
+def keeps_values(step: Step) -> bool:
+    """Whether it is a move that would do the same to data under any scale."""
+    if step.name == "gather":
+        return not (step.params["fill_value"] and math.isfinite(step.params["fill_value"]))
+    if step.name == "convert_element_type":
+        return step.params["new_dtype"] == step.inputs[0].aval.dtype and step.params["sharding"] is None
+    if step.name == "reduce_precision":
+        return step.params["exponent_bits"] >= 8 and step.params["mantissa_bits"] >= 23
+    return is_move(step)
+
+
+def _unrolled(program: Program) -> Iterator[Step]:
+    for step in program.steps:
+        if not step.programs:
+            yield step
+            continue
+        body = step.programs[-1]
+        carries = len(step.inputs) if step.name == "while" else step.params.get("carries", 0)
+        other = SLICE if step.name == "scan" else PASS
+        for each in step.programs:
+            operands = step.inputs[len(step.inputs) - len(each.inputs) :]  # `cond` has an index in front
+            for i, (operand, node) in enumerate(zip(operands, each.inputs, strict=True)):
+                name, sources = (CARRY, [operand, body.outputs[i]]) if i < carries else (other, [operand])
+                yield step.replace(name=name, inputs=sources, outputs=[node], programs=[])
+            yield from _unrolled(each)
+        for i, node in enumerate(step.outputs):
+            sources = [step.inputs[i], body.outputs[i]] if i < carries else [each.outputs[i] for each in step.programs]
+            yield step.replace(name=PASS if i < carries else other, inputs=sources, outputs=[node], programs=[])

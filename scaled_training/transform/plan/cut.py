@@ -1,0 +1,32 @@
+"""The cheapest set of values that separates two parts of a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse import csgraph
+
+from ..program import Node
+
+_UNCUTTABLE = 2**30  # SciPy's capacities are 32-bit
+
+
+def minimum_cut(costs: Mapping[Node, int], made_from: Mapping[Node, Sequence[Node]], needed: Collection[Node]) -> set[Node]:
+    """The nodes to keep, so that all the needed ones can be made from them. One that isn't in `made_from` can't be made.
+
+    Among cuts of one cost, this is the one that leaves least to recompute.
+    """
+    entry = {node: 2 + 2 * index for index, node in enumerate(costs)}  # a node is an edge, from `entry` to `entry + 1`
+    source, sink, unit = 0, 1, 1 + 2 * sum(costs.values()) // _UNCUTTABLE
+    edges = {(entry[node], entry[node] + 1): -(-cost // unit) for node, cost in costs.items()}
+    edges |= {(source, entry[node]): _UNCUTTABLE for node in costs if node not in made_from}
+    edges |= {(entry[x] + 1, entry[node]): _UNCUTTABLE for node, sources in made_from.items() for x in sources}
+    edges |= {(entry[node] + 1, sink): _UNCUTTABLE for node in needed}
+    size = 2 + 2 * len(entry)
+    starts, ends = np.array(list(edges), np.int32).T
+    graph = sparse.csr_array((np.array(list(edges.values()), np.int32), (starts, ends)), shape=(size, size))
+    unsaturated = graph - csgraph.maximum_flow(graph, source, sink).flow > 0
+    late = set(csgraph.breadth_first_order(unsaturated.T, sink, return_predecessors=False).tolist())
+    return {node for node, index in entry.items() if index not in late and index + 1 in late}

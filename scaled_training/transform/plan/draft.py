@@ -1,0 +1,76 @@
+"""The plan while it is made: how each node is held, and the steps that change that."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+
+from ...core.formats import Format
+from ..program import Node, Program, Step
+
+MEASURE = "(measure)"  # x -> the scale that fits it into the step's `choice`
+ROUND = "(round)"  # x, and its scale if the format has one -> x in that format
+KEEP = "(keep)"  # the same values, behind a barrier: what is computed from them can't be shared with the forward pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Held:
+    """How a float32 node is really held."""
+
+    format: Format
+    scale_axes: int = 0
+
+    @property
+    def can_move(self) -> bool:
+        """Whether primitives can take the data as it is."""
+        return self.format.bits >= 16 and not self.format.block_size and not self.scale_axes
+
+    def sliced(self) -> Held | None:
+        return None if self.format.block_size else Held(self.format, max(self.scale_axes - 1, 0))
+
+    def stacked(self) -> Held:
+        return Held(self.format, self.scale_axes + 1)
+
+
+@dataclasses.dataclass
+class Draft:
+    """
+    Attributes:
+      held: the nodes that are not held in their traced type.
+      copies: the format that a node may be kept in for the backward pass, if it bears one.
+      anchors: the nodes that are never recomputed: each depends on all the layers before it.
+      loops: each forward scan, with the backward scan whose body reads the nodes of its body directly.
+    """
+
+    held: dict[Node, Held] = dataclasses.field(default_factory=dict)
+    copies: dict[Node, Format] = dataclasses.field(default_factory=dict)
+    anchors: set[Node] = dataclasses.field(default_factory=set)
+    loops: list[tuple[Step, Step]] = dataclasses.field(default_factory=list)
+
+    def like(self, node: Node, held: Held | None = None, aval: object = None) -> Node:
+        new = Node(aval or node.aval)
+        if held := held or self.held.get(node):
+            self.held[new] = held
+        return new
+
+    def rounding(self, node: Node, format: Format, served: Step, role: str, result: Node | None = None) -> list[Step]:
+        """Steps whose last one gives the node in a per-tensor format. Only a measured scale rounds."""
+        step = served.replace(name=ROUND, params={"role": role}, programs=[], permutation=None, choice=format)
+        scales = [] if format.ceiling is None else [Node(jax.core.ShapedArray((), jnp.float32))]
+        result = result or Node(node.aval.update(dtype=jnp.dtype(jnp.float32)))
+        self.held[result] = Held(format)
+        measures = [step.replace(name=MEASURE, inputs=[node], outputs=[scale]) for scale in scales]
+        return [*measures, step.replace(inputs=[node, *scales], outputs=[result])]
+
+    def bytes(self, node: Node, copied: bool = False) -> int:
+        format = self.copies.get(node) if copied else None
+        format = format or (self.held[node].format if node in self.held else None)
+        itemsize = format.dtype.itemsize if format else getattr(getattr(node.aval, "dtype", None), "itemsize", 0)
+        return math.prod(node.shape) * itemsize
+
+
+def own_nodes(program: Program) -> list[Node]:
+    return [*program.inputs, *(node for step in program.steps for node in step.outputs)]

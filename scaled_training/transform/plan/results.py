@@ -1,0 +1,47 @@
+"""The format that each result leaves in."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+
+import jax.numpy as jnp
+
+from ...core.formats import Format
+from ..label import Labels
+from ..program import Node
+
+
+class Rounding(enum.Enum):
+    NONE = "plain"
+    STORED = "as it is stored"
+    NEAREST = "to nearest"
+    STOCHASTIC = "stochastically"
+
+
+@dataclasses.dataclass(frozen=True)
+class Export:
+    rounding: Rounding = Rounding.NONE
+    format: Format | None = None
+
+
+def plan_result(labels: Labels, index: int, node: Node, scaled_results: bool) -> Export:
+    """State comes back held as it was given. Other results are plain, or with `scaled_results`, activations."""
+    versions, stored, activations = labels.versions, labels.stored.get(node), labels.policy.activations
+    if labels.results[index].slot or index in versions.carried:
+        argument = versions.of_states.get(index, versions.carried.get(index))
+        if argument is None:
+            return Export(Rounding.STORED, stored) if stored and labels.results[index].slot else Export()
+        leaf = labels.arguments[argument]
+        if leaf.stored is None or not node.has_type(jnp.floating):
+            return Export()
+        if stored == leaf.stored:
+            return Export(Rounding.STORED, stored)
+        # Nothing but its shape makes a bare array a version of an argument, and that is no ground for losing bits.
+        if leaf.slot or not versions.is_activation(argument, index):
+            return Export(Rounding.STOCHASTIC, leaf.stored if leaf.slot or leaf.path or leaf.stored.bits > 8 else activations)
+    if scaled_results and stored:
+        return Export(Rounding.STORED, stored)
+    if scaled_results and node in labels.derived and node.shape and node.has_type(jnp.float32):
+        return Export(Rounding.NEAREST, activations)
+    return Export()

@@ -1,0 +1,135 @@
+"""Chooses what the forward pass keeps for the backward one. The rest is recomputed where it is read."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Collection, Iterable, Sequence
+
+import jax
+
+from ...core.formats import Format
+from ..label.needs import Need
+from ..program import Node, Program, Step
+from ..registry import Family, family_of
+from .cut import minimum_cut
+from .draft import KEEP, ROUND, Draft, own_nodes
+from .formats import Choice
+
+_CHEAP = (Family.MOVES, Family.SELECTS, Family.ARITHMETIC, Family.SMOOTH, Family.SENSITIVE, Family.COMPARES)
+_NOT_ENTRYWISE = ("cum", "reduce_m", "reduce_window", "scatter", "optimization_barrier", "device_put")
+
+
+@dataclasses.dataclass(frozen=True)
+class Kept:
+    """A value that waits for the backward pass. `step` made it. Without a format, it has its traced type."""
+
+    step: Step
+    node: Node
+    format: Format | None
+    bytes: int
+
+
+class _Forward:
+    """The steps before a backward pass, and the values of theirs that it keeps."""
+
+    def __init__(self, draft: Draft, steps: Sequence[Step], needed: Iterable[Node], given: Collection[Node], again: float):
+        """`given` are inputs that cost memory to keep. Scores over `again` times their operands' size may be multiplied again."""
+        self._draft, self._order = draft, {step: index for index, step in enumerate(steps)}
+        self.makers = {node: step for step in steps for node in step.outputs}
+        needed = [node for node in needed if node in self.makers or node in given]
+        costs, made_from, frontier = {}, {}, list(needed)
+        while frontier:
+            if (node := frontier.pop()) not in costs:
+                costs[node] = max(draft.bytes(node, copied=True), 1)
+                if node in self.makers and node not in draft.anchors and _is_cheap(self.makers[node], again):
+                    made_from[node] = [x for x in self.makers[node].inputs if x in self.makers or x in given]
+                    frontier += made_from[node]
+        self.kept = minimum_cut(costs, made_from, needed) if needed else set()
+
+    def copy(self, node: Node, served: Step, steps: list[Step]) -> Node:
+        """The node as it is kept. The forward pass goes on with the original, so it doesn't depend on the cut."""
+        if node in self._draft.copies:
+            steps += self._draft.rounding(node, self._draft.copies[node], served, "activation")
+            return steps[-1].outputs[0]
+        return node
+
+    def recompute(self, wanted: Iterable[Node], known: dict[Node, Node]) -> list[Step]:
+        """Steps that make the wanted nodes from the known ones. It adds what they make to `known`."""
+        missing, frontier = set(), list(wanted)
+        while frontier:
+            if (node := frontier.pop()) in self.makers and node not in known and self.makers[node] not in missing:
+                missing.add(self.makers[node])
+                frontier += self.makers[node].inputs
+        steps = []
+        for step in sorted(missing, key=self._order.__getitem__):
+            steps.append(step.reading(known).replace(outputs=[self._draft.like(node) for node in step.outputs]))
+            known.update({old: new for old, new in zip(step.outputs, steps[-1].outputs, strict=True) if old not in known})
+        return steps
+
+
+def _is_cheap(step: Step, again: float) -> bool:
+    if not step.place.is_differentiated or step.eqn.effects:
+        return False
+    if isinstance(step.choice, Choice):  # scores are many times larger than their operands, which are kept anyway
+        is_batched = step.name == "dot_general" and bool(step.params["dimension_numbers"][1][0])
+        is_worth_it = step.outputs[0].size > again * sum(node.size for node in step.inputs)
+        return is_batched and step.choice.need is Need.SOFTMAX and not step.parameter and is_worth_it
+    return step.name == ROUND or (family_of(step) in _CHEAP and not step.name.startswith(_NOT_ENTRYWISE))
+
+
+def plan_loops(draft: Draft) -> None:
+    """Each forward scan stacks the values that it keeps, and its backward scan recomputes the rest of an iteration."""
+    for forward, backward in draft.loops:
+        (first,), (second,), carries = forward.programs, backward.programs, forward.params["carries"]
+        needed = second.captured()
+        before = _Forward(draft, first.steps, needed, first.inputs[:carries], again=0)
+        stacks = dict(list(zip(first.inputs, forward.inputs, strict=True))[carries:])
+        known = {}
+        for node in [*stacks, *(node for node in own_nodes(first) if node in before.kept)]:
+            copy = node if node in stacks else before.copy(node, before.makers.get(node, forward), first.steps)
+            if node not in stacks:
+                shape, held = (forward.params["length"], *node.shape), draft.held.get(copy)
+                stacks[node] = draft.like(node, held and held.stacked(), jax.core.ShapedArray(shape, node.aval.dtype))
+                first.outputs.append(copy)
+                forward.outputs.append(stacks[node])
+            known[node] = draft.like(copy)
+            second.inputs.append(known[node])
+            backward.inputs.append(stacks[node])
+        recomputed = before.recompute(needed, known)
+        second.steps = recomputed + [step.reading(known) for step in second.steps]
+        second.outputs = [known.get(node, node) for node in second.outputs]
+
+
+def plan_saving(program: Program, draft: Draft, is_backward: bool = False) -> list[Kept]:
+    """Rewrites a program and those inside it. Returns what they keep, apart from what a backward step holds briefly."""
+    inner = [
+        kept
+        for step in program.steps
+        for each in step.programs
+        for kept in plan_saving(each, draft, is_backward or step.place.is_backward)
+    ]
+    needed = [node for step in program.steps if step.place.is_backward for node in step.reads()]
+    before = _Forward(draft, [step for step in program.steps if not step.place.is_backward], needed, (), math.inf if is_backward else 1)
+    steps: list[Step] = []
+    known: dict[Node, Node] = {}
+    waiting: dict[Node, Node] = {}
+    for step in program.steps:
+        if not step.place.is_backward:
+            steps.append(step)
+            for node in filter(before.kept.__contains__, step.outputs):
+                copy = before.copy(node, step, steps)
+                (known if step.programs and copy is node else waiting)[node] = copy
+            continue
+        wanted = [node for node in step.reads() if node in before.makers]
+        if wanted and waiting:
+            results = [draft.like(node) for node in waiting.values()]
+            steps.append(step.replace(name=KEEP, inputs=[*waiting.values()], outputs=results, programs=[], choice=None))
+            known.update(zip(waiting, results, strict=True))
+            waiting = {}
+        steps += before.recompute(wanted, known)
+        steps.append(step.reading(known) if wanted else step)
+    program.steps = steps
+    formats = {node: draft.held[copy].format for node, copy in known.items() if copy in draft.held}
+    own = [Kept(before.makers[x], x, formats.get(x), draft.bytes(known[x])) for x in known if x in before.kept]
+    return [] if is_backward else own + inner
