@@ -7,7 +7,7 @@ from .core.policy import Policy
 from .core.scaled_array import ScaledArray
 from .core.sharding import shardings
 from .core.storage import as_scaled_array, asarray, dynamic_rescale, dynamic_rescale_grad
-from .reporting import report
+from .reporting import plan, report
 from .train_state import TrainState
 from .transform.autoscale import autoscale, grad, value_and_grad
 from .transform.registry import register_rule
@@ -28,6 +28,7 @@ __all__ = [
     "nn",
     "nnx",
     "optim",
+    "plan",
     "policy_scope",
     "register_rule",
     "report",

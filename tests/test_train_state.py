@@ -177,9 +177,7 @@ def test_the_hints_for_large_tensors_change_no_bit(form, monkeypatch):
     assert_same_bits(train(lambda *args: form(*args), state, steps=3)[0], want)
 
 
-def test_under_fp8_a_large_weights_gradient_is_rounded_to_bfloat16(monkeypatch):
-    want = jax.jit(st.grad(LOSS, policy="fp8"))(PARAMS, X)["hidden"]["kernel"]
-    monkeypatch.setattr(scheduling, "LARGE", 16)
+def test_under_fp8_a_weights_gradient_is_rounded_to_bfloat16():
     got = jax.jit(st.grad(LOSS, policy="fp8"))(PARAMS, X)["hidden"]["kernel"]
-    assert got.dtype == jnp.float32 and np.any(got != want)
-    np.testing.assert_array_equal(got, np.asarray(want).astype(jnp.bfloat16).astype(np.float32))
+    assert got.dtype == jnp.float32 and 1e-2 < l2_error(got, jax.grad(LOSS)(PARAMS, X)["hidden"]["kernel"]) < 0.15
+    np.testing.assert_array_equal(got, np.asarray(got).astype(jnp.bfloat16).astype(np.float32))

@@ -11,20 +11,25 @@ from jax import lax
 
 from .blocks import split_blocks
 from .mesh import explicit_spec
-from .rounding import EXPONENT_MASK, MANTISSA_BITS, bits_of, decode, from_bits
+from .rounding import EXPONENT_MASK, MANTISSA_BITS, decode, from_bits
 
-_ONE_BINADE = 1 << MANTISSA_BITS
+# Bit patterns are unsigned, and shifted past the sign. A GPU's compiler builds each signed maximum anew, with Triton.
+_ONE_BINADE = np.uint32(2 << MANTISSA_BITS)
 # XLA's CPU backend splits a reduction over a longer axis into several kernels, and fuses no producer into them.
 _LONGEST_FUSED_AXIS = 32
 
 
+def _unsigned_bits(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(decode(x), jnp.uint32) << 1
+
+
 def _magnitude_bits(x: jax.Array) -> jax.Array:
-    """Integers that order as the magnitudes do, a binade up: infinity and NaN overflow, and come out negative."""
-    return (bits_of(decode(x)) & 0x7FFFFFFF) + _ONE_BINADE
+    """Integers that order as the magnitudes do, a binade up: infinity and NaN wrap around to the bottom."""
+    return _unsigned_bits(x) + _ONE_BINADE
 
 
 def _magnitude(largest_bits: jax.Array) -> jax.Array:
-    return from_bits(jnp.maximum(largest_bits, _ONE_BINADE) - _ONE_BINADE)
+    return from_bits((jnp.maximum(largest_bits, _ONE_BINADE) - _ONE_BINADE) >> 1)
 
 
 def _short_axes(length: int) -> list[int]:
@@ -66,7 +71,7 @@ def measure_blocks(x: jax.Array, block_size: int, axis: int = -1) -> jax.Array:
 def _non_finite(x: jax.Array) -> jax.Array:
     if x.dtype != jnp.float32:
         return jnp.any(~jnp.isfinite(x)).astype(jnp.float32)
-    return _largest(bits_of(x) & EXPONENT_MASK, lambda bits: (bits == EXPONENT_MASK).astype(jnp.float32))
+    return _largest(_unsigned_bits(x), lambda bits: (bits >= np.uint32(EXPONENT_MASK << 1)).astype(jnp.float32))
 
 
 def any_non_finite(arrays: Sequence[jax.Array]) -> jax.Array:

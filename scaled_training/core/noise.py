@@ -48,8 +48,8 @@ def seeds(step: jax.typing.ArrayLike, name: str) -> Iterator[jax.Array]:
 
 def noise_bits(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """uint32 of `shape`. The upper bits are the well-mixed ones."""
-    counter, stride = seed, int(_GOLDEN_RATIO)
+    counter, stride = jnp.zeros(shape, jnp.uint32), int(_GOLDEN_RATIO)
     for axis in reversed(range(len(shape))):
         counter = counter + lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(stride)
         stride = stride * shape[axis] % 2**32
-    return _mix(counter)
+    return _mix(counter + seed)

@@ -144,8 +144,8 @@ def widened(x: Any) -> Any:
 
 
 def widened_cheaply(x: Any) -> Any:
-    """As `widened`, for values that this library has stored: they need no saturating."""
-    return scaling.widen(*refuse_derivative(checked_parts(x)), x.block_size) if is_scaled(x) else x
+    """As `widened`, for an optimizer's values: they are nowhere near float32's limit, and need no saturating."""
+    return scaling.widen_plainly(*refuse_derivative(checked_parts(x)), x.block_size) if is_scaled(x) else x
 
 
 def _widening(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -17,10 +17,11 @@ from jax import lax
 
 from . import rounding
 from .blocks import spread_blocks
-from .formats import FLOAT32_MAX, Format
+from .formats import BFLOAT16, FLOAT32_MAX, Format
 from .measuring import measure, measure_blocks
 from .noise import noise_bits
 from .rounding import EXPONENT_MASK, MANTISSA_BITS, bits_of, constant_bits, from_bits
+from .scheduling import barrier
 
 BLOCK_SCALE_DTYPE = jnp.float8_e8m0fnu
 
@@ -42,7 +43,7 @@ def _scale_chooser(format: Format) -> Callable[[jax.Array], jax.Array]:
 
 
 def measured_scale(x: jax.Array, format: Format) -> jax.Array:
-    return measure(x, _scale_chooser(format))
+    return barrier([measure(x, _scale_chooser(format))])[0]  # or each of its readers would compute it
 
 
 def pack_block_scale(scale: jax.Array) -> jax.Array:
@@ -93,11 +94,14 @@ def narrow(
     return rounding.cast(x, format, None if seed is None else noise_bits(seed, x.shape)), scale
 
 
-@functools.partial(jax.jit, static_argnames="format")
-def quantize(x: jax.Array, format: Format, scale: jax.Array | None = None) -> jax.Array:
-    """The data that is nearest to float32 x under a given scale. It saturates: x may be a recomputation of what was measured."""
+@functools.partial(jax.jit, static_argnames=("format", "may_exceed"))
+def quantize(x: jax.Array, format: Format, scale: jax.Array | None = None, may_exceed: bool = False) -> jax.Array:
+    """The data that is nearest to float32 x under a given scale. It saturates if x `may_exceed` what was measured."""
     x = x if scale is None else x * rounding.reciprocal(scale)
-    return rounding.cast(rounding.saturate(x, format) if format.bits < 32 else x, format)
+    if format == BFLOAT16:  # XLA keeps this rounding without a barrier, so it can fuse with a transpose
+        return lax.reduce_precision(rounding.saturate(x, format), 8, 7).astype(format.dtype)
+    x = rounding.saturate(x, format) if may_exceed else x
+    return rounding.cast(x, format) if format.bits == 8 else x.astype(format.dtype)
 
 
 def two_factors(*scales: jax.Array) -> tuple[jax.Array, ...]:
@@ -116,6 +120,11 @@ def _even_halves(scales: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
 def widen_product(data: jax.Array, scales: tuple[jax.Array, ...]) -> jax.Array:
     """`data` times each scale, as float32."""
     return functools.reduce(jnp.multiply, (scale_per_entry(scale, data, None) for scale in scales), rounding.decode(data))
+
+
+@functools.partial(jax.jit, static_argnames="block_size")
+def widen_plainly(data: jax.Array, scale: jax.Array, block_size: int | None = None) -> jax.Array:
+    return rounding.decode(data) * scale_per_entry(scale, data, block_size)
 
 
 @functools.partial(jax.jit, static_argnames="block_size")

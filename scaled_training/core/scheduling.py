@@ -50,6 +50,7 @@ pin_p = _hint("pin", cpu=_divide_by_one)
 recompute_p = _hint("recompute", cpu=lambda x: lax.reduce_precision(x, exponent_bits=8, mantissa_bits=23))
 after_p = _hint("after", cpu=lambda x, magnitude: jnp.where(magnitude < 0, jnp.zeros_like(x), x))
 _keep_rounded_p = _hint("keep_rounded", lax.optimization_barrier, cpu=_same)
+behind_p = _hint("behind", lambda x, other: lax.optimization_barrier((x, other))[0], cpu=_same)
 _row_major_p = _hint("row_major")
 
 
@@ -110,6 +111,11 @@ def recomputed(x: jax.Array) -> jax.Array:
 def after(x: jax.Array, magnitude: Any) -> jax.Array:
     """x, but not before `magnitude`, a scalar that is never negative, is known."""
     return after_p.bind(x, magnitude)
+
+
+def behind(x: jax.Array, other: jax.Array) -> jax.Array:
+    """x, but on an accelerator not before `other`. It merges independent kernels into large ones, each compiled anew."""
+    return behind_p.bind(x, other)
 
 
 def kept_rounded(x: jax.Array) -> jax.Array:

@@ -95,6 +95,8 @@ def store_state(state: DynamicRescaleState, proposal: Proposal, after: Any = Non
     paths = "".join(jax.tree_util.keystr(keys) for keys, _ in jax.tree.leaves_with_path(proposal.inner_state))
     seeds = noise.seeds(storage.after_storing(state.count, after), paths)
 
+    last: dict[int, Any] = {}
+
     def keep_or_replace(old: Any, new: Any) -> Any:
         if not storage.is_float(old):
             return jnp.where(skip, old, new)
@@ -104,7 +106,9 @@ def store_state(state: DynamicRescaleState, proposal: Proposal, after: Any = Non
     def store(slot: Slot, old: Any, new: Any) -> Any:
         if slot.order is None or not storage.is_float(old):
             return jax.tree.map(keep_or_replace, old, new, is_leaf=is_scaled)
-        return storage.store(scheduling.recomputed(new), old, next(seeds), skip, stay_positive=slot.order == 2)
+        seed = storage.in_turn(next(seeds), last.get(slot.order))
+        last[slot.order] = storage.store(scheduling.recomputed(new), old, seed, skip, stay_positive=slot.order == 2)
+        return last[slot.order]
 
     inner_state = map_state(store, state.inner_state, proposal.inner_state)
     return DynamicRescaleState(state.count + 1, state.skipped_steps + skip.astype(jnp.int32), inner_state)
@@ -128,18 +132,18 @@ def apply_updates(params: Any, updates: Any, *, step: jax.typing.ArrayLike) -> A
 @policy_scope("fp32")
 def add_updates(params: Any, updates: Any, step: jax.typing.ArrayLike, skip: Any) -> tuple[Any, Any]:
     """Returns the new parameters, and the last large one. Large ones take turns, to share one float32 buffer."""
-    seeds, last_large = noise.seeds(step, "params"), None
+    seeds, last, last_large = noise.seeds(step, "params"), None, None
 
     def add(param: Any, update: Any) -> Any:
-        nonlocal last_large
+        nonlocal last, last_large
         if param is None or update is None:
             return param
         if not storage.is_float(param):
             return optax.apply_updates(param, update)
-        new = widened_cheaply(param) + widened_cheaply(update)
-        if param.size <= scheduling.LARGE:
-            return storage.store(new, param, next(seeds), skip)
-        last_large = storage.store(storage.after_storing(new, last_large), param, next(seeds), skip)
-        return last_large
+        new, seed = widened_cheaply(param) + widened_cheaply(update), storage.in_turn(next(seeds), last)
+        is_large = param.size > scheduling.LARGE
+        last = storage.store(storage.after_storing(new, last_large) if is_large else new, param, seed, skip)
+        last_large = last if is_large else last_large
+        return last
 
     return jax.tree.map(add, params, updates, is_leaf=lambda x: x is None or is_scaled(x)), last_large

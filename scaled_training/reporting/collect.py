@@ -27,7 +27,7 @@ from ..transform.plan import Plan
 from ..transform.plan.draft import KEEP
 from ..transform.program import Step
 from ..transform.registry import Family, family_of
-from .naming import Layer, layer_of, source_line
+from .naming import Layer, direction_of, layer_of, source_line
 from .statistics import Comparison
 from .tabulate import Report, Tensor
 
@@ -49,10 +49,6 @@ class _Named(Observer):
         if key not in self._layers:
             self._layers[key] = layer_of(step, self._paths)
         return self._layers[key]
-
-
-def _direction(step: Step) -> str:
-    return "backward" if step.place.is_backward else "forward"
 
 
 def _send_in_pieces(record: Callable[..., None], exact: Any, rounded: Any, scales: jax.Array) -> None:
@@ -80,7 +76,7 @@ class _Tensors(_Named):
         self._lock = threading.Lock()  # callbacks come from the runtime's threads
 
     def rounded(self, step: Step, role: str, format: Format, parts: Callable[[], tuple[Any, Any, Any]]) -> None:
-        tensor = Tensor(self.layer(step), _direction(step), role, format, Comparison())
+        tensor = Tensor(self.layer(step), direction_of(step), role, format, Comparison())
         self.tensors.append(tensor)
 
         def record(*arrays: Any) -> None:
@@ -121,7 +117,7 @@ class _FirstNonFinite(_Named):
         self._steps += 1
         place = {
             "layer": self.layer(step).name,
-            "direction": _direction(step),
+            "direction": direction_of(step),
             "primitive": step.name,
             "source": source_line(step),
         }

@@ -40,6 +40,10 @@ def layer_of(step: Step, argument_paths: Collection[Path]) -> Layer:
     return Layer("/".join(modules) or source_line(step), None)
 
 
+def direction_of(step: Step) -> str:
+    return "backward" if step.place.is_backward else "forward"
+
+
 def source_line(step: Step) -> str:
     return re.sub(r"(:\d+):\d+", r"\1", os.path.basename(step.source().partition(" (")[0])) or "(unknown line)"
 

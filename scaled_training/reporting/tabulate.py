@@ -12,6 +12,7 @@ from ..core.formats import Format
 from ..core.policy import Policy
 from .naming import Layer
 from .statistics import Comparison
+from .text import aligned
 
 # A layer is flagged past these errors. Ordinary rounding gives under 0.1 in 8 bits, and under 0.005 in 16.
 _ALARMING_ERROR = {8: 0.2, 16: 0.02, 32: 0.02}
@@ -144,12 +145,7 @@ class Report:
             ]
             for row in self.rows
         ]
-        widths = [max(len(line[column]) for line in table) for column in range(len(header))]
-        lines = [
-            "  ".join(cell.ljust(widths[i]) if i < 3 else cell.rjust(widths[i]) for i, cell in enumerate(line))
-            for line in table
-        ]
-        return "\n".join([*lines, "", *self._summary()])
+        return "\n".join([*aligned(table, text_columns=3), "", *self._summary()])
 
     __repr__ = __str__
 

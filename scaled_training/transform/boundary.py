@@ -35,6 +35,7 @@ class Leaf:
     stored: Format | None = None
     scale_axes: int = 0
     is_differentiated: bool = False
+    bytes: int = 0
 
     @property
     def is_parameter(self) -> bool:
@@ -57,6 +58,7 @@ class Arguments:
                 *place,
                 *((x.format, jnp.ndim(x.scale)) if is_scaled(x) else (None, 0)),
                 is_differentiated=path_of(keys[:2]) in positions,
+                bytes=sum(part.size * part.dtype.itemsize for part in jax.tree.leaves(x)),
             )
             for (keys, x), place in zip(traced, _places(tree), strict=True)
         ]

@@ -11,7 +11,7 @@ from flax import nnx
 from flax.training.train_state import TrainState as PlainTrainState
 
 import scaled_training as st
-from support import scaled, values
+from support import E4M3, normal, scaled, values, worst_error
 
 STEPS = 1000
 ONES = {"w": np.ones((32, 32), np.float32)}
@@ -142,3 +142,39 @@ def test_gradients_and_products_are_not_taken_for_updates():
 
     for result in jax.eval_shape(st.autoscale(fn), scaled(ONES["w"]), ONES):
         assert result["w"].data.dtype == jnp.float16
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("wrap", [lambda fn: fn, lambda fn: lambda *args: jax.lax.cond(True, fn, fn, *args)])
+def test_two_optimizers_keep_their_own_formats(wrap, order):
+    txs = [st.optim.dynamic_rescale(optax.adam(0.1), policy) for policy in ("fp8", "fp32")][::order]
+    states = [tx.init(ONES) for tx in txs]
+
+    def step(states):
+        return [tx.update(GRADS, state)[1] for tx, state in zip(txs, states, strict=True)][::-1]
+
+    got, want = jax.jit(st.autoscale(wrap(step)))(states), jax.jit(step)(states)
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    assert [x.dtype for x in jax.tree.leaves(got)] == [x.dtype for x in jax.tree.leaves(want)]
+    assert worst_error(got[order == -1], want[order == -1]) < 1e-6
+
+
+def test_a_new_optimizer_state_keeps_its_own_format():
+    narrow, wide = (st.optim.dynamic_rescale(optax.adam(0.1), policy) for policy in ("fp8", "fp32"))
+    _, new = jax.eval_shape(st.autoscale(lambda state: (state, wide.init(ONES))), narrow.init(ONES))
+    assert new.inner_state[0].mu["w"].data.dtype == jnp.float32
+
+
+@pytest.mark.parametrize(
+    ("fn", "hold"),
+    [
+        (lambda state, x: x + x @ state.params["w"], lambda x: x),
+        (lambda state, x: x * state.params["w"] + 1e-2, lambda x: x),
+        (lambda state, batch: {"x": batch["x"] + jnp.tanh(batch["x"] @ state.params["w"])}, lambda x: {"x": x}),
+    ],
+)
+def test_an_8_bit_input_does_not_narrow_a_result(fn, hold):
+    state, x = create(), hold(st.as_scaled_array(normal(0, 32, 32), E4M3))
+    got = jax.jit(st.autoscale(fn))(state, x)
+    assert [leaf.dtype for leaf in jax.tree.leaves(got)] == [jnp.float16, jnp.float32]
+    assert worst_error(got, fn(*st.asarray((state, x)))) < 2e-3

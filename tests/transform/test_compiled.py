@@ -26,14 +26,10 @@ def test_a_conversion_that_is_widened_at_once(dtype):
 
 
 @pytest.mark.parametrize(("policy", "dtype"), SIXTEEN_BITS)
-def test_an_activation_that_is_read_twice(policy, dtype):
-    def fn(x):
-        y = x * 1.1
-        return jnp.sum(y * y + y * 0.5, where=np.arange(X.size).reshape(X.shape) == 7)
-
-    x = scaled(X)
-    y = rounded(values(x) * np.float32(1.1), dtype)[0, 7]
-    np.testing.assert_allclose(jax.jit(st.autoscale(fn, policy=policy))(x), y * y + y / 2, rtol=1e-6)
+def test_a_product_that_the_backward_pass_reads(policy, dtype):
+    x, w = rounded(X, dtype), np.float32(np.eye(32) + np.eye(32, k=1) / 64)
+    got = jax.jit(st.grad(lambda gain: jnp.sum(gain * (x @ w)), policy=policy))(np.ones_like(x))
+    np.testing.assert_array_equal(got, rounded(x @ w, dtype))
 
 
 @pytest.mark.parametrize(("policy", "dtype"), [*SIXTEEN_BITS, ("fp8", E4M3), ("mxfp8", E4M3)])
@@ -62,7 +58,7 @@ def cuda_text(jitted, args):
 
 
 def large_gradients(policy="fp8"):
-    gradients = st.grad(lambda w, x: jnp.sum(jnp.sin(x @ w["w"])), (0, 1), policy=policy)
+    gradients = st.grad(lambda w, x: jnp.sum(jnp.tanh(x @ w["w"])), (0, 1), policy=policy)
     return jax.jit(gradients), ({"w": normal(0, 512, 1024)}, normal(1, 256, 512))
 
 
@@ -99,9 +95,9 @@ def test_a_gpu_is_told_to_keep_each_16_bit_cast(transform):
     assert re.search(r"optimization_barrier .*xf16>", text)
 
 
-def test_a_gpus_fp8_gemms_sum_in_float32_and_round_the_weight_gradient():
+def test_a_gpus_fp8_gemms_sum_in_float32_and_write_16_bits():
     dots = re.findall(r"dot_general .*precision = \[(.*?)\].* -> tensor<[\dx]*(\w+)>", cuda_text(*large_gradients()))
-    assert sorted(dots) == [("HIGHEST, HIGHEST", dtype) for dtype in ("bf16", "f32", "f32")]
+    assert sorted(dots) == [("HIGHEST, HIGHEST", dtype) for dtype in ["bf16"] * 3]
 
 
 @pytest.mark.parametrize("policy", ["bf16", "mxfp8"])

@@ -132,7 +132,7 @@ FLOWS = {
     "cond": lambda x, w: [lax.cond(sign * x[0, 0] > 0, lambda: x @ w * 1e20, lambda: w * 1e-20) for sign in (1, -1)],
     "switch": lambda x, w: lax.switch(jnp.argmax(w[0]) % 3, [lambda: x @ w, lambda: w @ x, lambda: w @ w]),
     "platform_dependent": lambda x, w: lax.platform_dependent(x, w, tpu=jnp.add, default=jnp.matmul),
-    "remat": jax.grad(jax.checkpoint(lambda x, w: jnp.sum(jnp.sin(x @ w) ** 2))),
+    "remat": jax.grad(jax.checkpoint(lambda x, w: jnp.sum(jnp.tanh(x @ w) ** 2))),
     "jit": jax.jit(lambda x, w: jax.jit(layer)(x, w) * 2),
     "custom_vjp": jax.grad(lambda x, w: jnp.sum(clip_gradient(x @ w) * w)),
     "custom_jvp": jax.grad(lambda x, w: jnp.sum(straight_through(x @ w) * w)),

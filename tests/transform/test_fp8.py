@@ -89,5 +89,6 @@ def test_what_all_of_a_heads_rows_share_gets_no_gradient(policy, product):
         return -jax.nn.log_softmax(product(hidden, head))[:, 0].mean()
 
     got = jax.jit(st.grad(loss, 1, policy=policy))(head, hidden)
-    assert np.abs(got[:, 0]).max() < 1e-3 * np.abs(got[:, 1:]).mean()  # rounding alone gives 0.1 or more
-    assert 3e-3 < worst_error(got, jax.grad(loss, 1)(head, hidden)) < 0.15
+    # In 8 bits the target's entry, just under 1, nearly always rounds up: the mean is then 0.05 or more.
+    assert abs(got[:, 0].mean()) < 3e-3 * np.abs(got[:, 1:]).mean()
+    assert 1e-3 < worst_error(got, jax.grad(loss, 1)(head, hidden)) < 0.02

@@ -1,5 +1,6 @@
 """Stock Flax models, forward and backward."""
 
+import collections
 import re
 
 import flax.linen as nn
@@ -134,19 +135,36 @@ def lowered_step(policy, model, inputs):
     return jax.jit(step).trace(state).lower(lowering_platforms=("cuda",)).as_text()
 
 
-def test_every_matmul_of_an_fp8_step_has_fp8_operands_on_cuda():
+def test_an_fp8_step_has_fp8_operands_on_cuda_except_around_its_softmaxes():
     text = lowered_step("fp8", Transformer(), TOKENS)
     types = re.findall(r"dot_general .*: \(tensor<[\dx]*(\w+)>, tensor<[\dx]*(\w+)>\) -> tensor<[\dx]*(\w+)>", text)
     assert len(types) == text.count("dot_general ") == 3 * 9
-    assert types.count(("f8E4M3FN", "f8E4M3FN", "f32")) == 9
-    assert {tuple(sorted(triple)) for triple in types} == {
-        ("f32", "f8E4M3FN", other) for other in ("f8E4M3FN", "f8E5M2")
+    assert collections.Counter(tuple(sorted(triple)) for triple in types) == {
+        ("bf16", "f8E4M3FN", "f8E4M3FN"): 6,
+        ("bf16", "f8E4M3FN", "f8E5M2"): 2 * 6,
+        ("bf16", "bf16", "bf16"): 3 * 3,  # attention's two products, and the head
     }
     assert "callback" not in text
 
 
-def test_every_matmul_of_an_mxfp8_step_is_block_scaled_on_cuda():
+@pytest.mark.parametrize(("policy", "dtype"), [("fp16", "f16"), ("bf16", "bf16"), ("fp8", "bf16"), ("mxfp8", "bf16")])
+def test_a_convolution_has_one_16_bit_type_on_cuda(policy, dtype):
+    text = lowered_step(policy, CNN(), np.abs(normal(0, 2, 28, 28, 1)))
+    types = re.findall(r"convolution.*: \(tensor<[\dx]*(\w+)>, tensor<[\dx]*(\w+)>\) -> tensor<[\dx]*(\w+)>", text)
+    assert types == [(dtype,) * 3] * 5
+
+
+def test_a_float16_convolution_cannot_overflow():
+    def fn(x, w):
+        y, pull = jax.vjp(lambda x, w: jax.lax.conv(x, w, (1,), "VALID"), x, w)
+        return y, pull(jnp.ones_like(y))
+
+    x, w = np.full((64, 64, 96), 2, np.float32), np.full((8, 64, 32), 4, np.float32)
+    assert worst_error(jax.jit(st.autoscale(fn))(*scaled((x, w))), fn(x, w)) < 1e-3
+
+
+def test_every_8_bit_matmul_of_an_mxfp8_step_is_block_scaled_on_cuda():
     text = lowered_step("mxfp8", Transformer(), TOKENS)
     calls = re.findall(r'composite "xla.scaled_dot".*: \((.*)\) ->', text)
-    assert len(calls) == 3 * 9
+    assert len(calls) == 3 * 6
     assert {tuple(re.findall(r"x(f8\w+)>", call)) for call in calls} == {("f8E4M3FN",) * 2 + ("f8E8M0FNU",) * 2}

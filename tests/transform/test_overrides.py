@@ -82,3 +82,47 @@ def test_an_override_that_matches_nothing_is_an_error():
 def test_a_bad_policy_is_explained(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+W = normal(1, 8, 8)
+WIDE_HEAD = st.Policy.of("fp16").override({"head": "fp32"})
+
+
+@pytest.mark.parametrize(
+    ("fn", "args"),
+    [
+        (lambda x, p: x @ p["head"], (X, {"head": W})),
+        (lambda x, p: x @ p["head"], (scaled(X), {"head": W})),
+        (lambda batch, p: batch["x"] @ p["head"].T[:, :4], ({"x": X}, {"head": W})),
+        (lambda p, q: (X * p["gain"]) @ q["head"], (scaled({"gain": W[0]}), {"head": W})),
+        (lambda x, p: x @ jnp.concatenate([p["other"], p["head"] * (W > 0)], 1), (X, {"head": W, "other": W})),
+        (lambda x, p: jax.lax.scan(lambda x, w: (x @ w, None), x, p["head"])[0], (X, {"head": W[None]})),
+    ],
+)
+def test_an_override_finds_a_named_leaf_in_any_argument(fn, args):
+    assert operand_types(st.autoscale(fn, policy=WIDE_HEAD), *args) == [WIDE]
+
+
+SIBLINGS = {
+    "summed": lambda x, ws: jnp.tanh(x @ ws[0] + x @ ws[1]).sum(),
+    "in a loop": lambda x, ws: jnp.tanh(sum(x @ w for w in ws)).sum(),
+    "multiplied": lambda x, ws: jnp.prod(jnp.stack([x @ w for w in ws]), 0).sum(),
+    "checkpointed": jax.checkpoint(lambda x, ws: jnp.tanh(sum(jnp.tanh(x) @ w for w in ws)).sum()),
+}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("name", SIBLINGS)
+@pytest.mark.parametrize(("pattern", "gradient"), [("trained", WIDE), ("frozen", NARROW)])
+def test_a_frozen_sibling_does_not_take_an_override(pattern, gradient, name, order):
+    def loss(trained, frozen):
+        return SIBLINGS[name](X, [trained["trained"], frozen["frozen"]][::order])
+
+    def stopped(params):
+        return loss(params, jax.lax.stop_gradient(params))
+
+    policy, params = st.Policy.of("fp16").override({pattern: "fp32"}), scaled({"trained": W, "frozen": W})
+    apart = {"trained": params["trained"]}, {"frozen": params["frozen"]}
+    assert operand_types(st.grad(loss, policy=policy), *apart)[-1] == gradient
+    assert operand_types(st.autoscale(jax.grad(loss), policy=policy), *apart)[-1] == gradient
+    assert operand_types(st.grad(stopped, policy=policy), params)[-1] == gradient

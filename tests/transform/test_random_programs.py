@@ -9,7 +9,7 @@ from jax import lax
 import scaled_training as st
 from scaled_training.transform.autoscale import Transform
 from scaled_training.transform.observer import Observer
-from support import scaled, values, worst_error
+from support import l2_error, normal, scaled, values, worst_error
 
 SIZE = 6
 ORDER = np.array([3, 0, 5, 5, 1, 2])
@@ -86,6 +86,47 @@ def test_no_rule_overflows_and_results_match_plain_jax(seed):
     got = jax.jit(Transform(st.Policy.of("fp16"), strict=True, observer=data)(program))(*scaled(inputs))
     jax.effects_barrier()
     assert worst_error(got, want) < 1e-2
-    assert (
-        max(data.seen + [np.abs(x.data).max() for x in got]) <= 2**14 * 1.01
-    )  # a bound is computed before rounding, so it can be a last bit short
+    assert max(data.seen + [np.abs(x.data).max() for x in got]) <= 2**14
+
+
+# Each keeps its result near 1 in size, so that errors add up and don't multiply.
+LAYERS = [
+    lambda x, w: jnp.tanh(x @ w),
+    lambda x, w: x + jax.nn.gelu(jax.nn.standardize(x) @ w) @ w.T / 2,
+    lambda x, w: jax.nn.silu(x @ w) * (x @ w.T) + x,
+    lambda x, w: jax.nn.softmax(x @ w @ x.T / 6) @ x + x,
+    lambda x, w: x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True)) * (1 + w[0]),
+    lambda x, w: jnp.sin(x @ w) + jnp.roll(x, 1, 0),
+    lambda x, w: x + lax.conv(x.T[None], jnp.stack([w, w.T], -1) / 2, (1,), "SAME")[0].T,
+    lambda x, w: jnp.concatenate([x[:, :16] @ w[:16, :16], jax.nn.softplus(x[:, 16:])], 1),
+    lambda x, w: x + jnp.einsum("bij,bjk->bik", x.reshape(2, 16, 32), jnp.stack([w, -w])).reshape(x.shape) / 2,
+]
+WRAPPERS = [
+    lambda layer: layer,
+    jax.checkpoint,
+    lambda layer: lambda x, w: lax.scan(lambda x, w: (layer(x, w), None), x, jnp.stack([w, w.T]))[0],
+    lambda layer: lambda x, w: lax.fori_loop(0, 2, lambda _, x: jax.checkpoint(layer)(x, w), x),
+    lambda layer: lambda x, w: lax.cond(x[0, 0] < 1e9, layer, lambda x, w: x, x, w),
+    lambda layer: lambda x, w: jax.vmap(layer, (0, None))(jnp.stack([x, -x]), w)[0],
+]
+TOLERANCES = {"fp32": 1e-5, "fp16": 5e-3, "bf16": 4e-2, "fp8": 0.35, "mxfp8": 0.3}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_gradients_match_plain_jax_under_every_preset(seed):
+    rng = np.random.default_rng(seed)
+    layers = [LAYERS[index] for index in rng.permutation(len(LAYERS))[:3]]
+    layers = [WRAPPERS[rng.integers(len(WRAPPERS))](WRAPPERS[rng.integers(3)](layer)) for layer in layers[:1]] + [
+        WRAPPERS[rng.integers(len(WRAPPERS))](layer) for layer in layers[1:]
+    ]
+    weights, x, factor = [normal(seed + i, 32, 32) / 8 for i in range(3)], normal(99, 32, 32), 2.0 ** rng.integers(-40, 40)
+
+    def loss(weights, x):
+        for layer, w in zip(layers, weights, strict=True):
+            x = layer(x, w)
+        return factor * jnp.mean((x - 1) ** 2)
+
+    want = jax.jit(jax.grad(loss, (0, 1)))(values(scaled(weights)), x)
+    for policy, tolerance in TOLERANCES.items():
+        got = jax.jit(st.grad(loss, (0, 1), policy=policy, strict=True))(scaled(weights), x)
+        assert (policy != "fp32") * tolerance / 100 <= l2_error(got, want) < tolerance, policy

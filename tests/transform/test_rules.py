@@ -12,8 +12,7 @@ import scaled_training as st
 from scaled_training.transform.autoscale import Transform
 from scaled_training.transform.observer import Observer
 from scaled_training.transform.table import operator_table
-from scaled_training.transform.value import Kind
-from support import normal, scaled, values, worst_error
+from support import equations, normal, operand_types, scaled, values, worst_error
 
 INDICES = np.array([2, 0, 2])
 WINDOW = ((2, 2), (2, 2), "VALID")
@@ -112,14 +111,32 @@ def test_rules_match_plain_jax_at_any_magnitude(family, policy, tolerance):
 @pytest.mark.parametrize("fn", [fn for family in KEEP_A_SCALE.values() for fn in family])
 def test_rules_keep_a_scale(fn):
     class Kinds(Observer):
-        def computed(self, step, operands, results):
-            if any(value.kind is Kind.SCALED for value in operands):
-                kinds.update(x.kind for x in results if jnp.issubdtype(x.data.dtype, jnp.floating) and x.size > 1)
+        def planned(self, plan, labels):
+            fit_one_scale.extend(node in labels.scaled for node in plan.program.outputs)
 
-    kinds = set()
+    fit_one_scale = []
     result = jax.eval_shape(Transform(st.Policy.of("fp16"), observer=Kinds())(fn), *scaled(inputs(1.0)))
-    assert kinds == {Kind.SCALED}
+    assert fit_one_scale == [True]
     assert result.data.dtype == jnp.float16
+
+
+@pytest.mark.parametrize("fn", [fn for i, fn in enumerate(KEEP_A_SCALE["moves"]) if i != 2])
+def test_a_move_takes_the_narrow_data_to_the_matmul_unmeasured(fn):
+    def multiplied(x, y):
+        return jnp.sum(jnp.tensordot(fn(x, y), y, 0))
+
+    jaxpr = jax.make_jaxpr(st.autoscale(multiplied))(*scaled(inputs(1.0))).jaxpr
+    assert operand_types(st.autoscale(multiplied), *scaled(inputs(1.0))) == [("float16", "float16")]
+    assert not list(equations(jaxpr, "reduce_max"))
+
+
+@pytest.mark.parametrize("mode", ["fill", "clip", "promise_in_bounds"])
+def test_a_scatter_of_one_entry_to_each_row(mode):
+    def fn(x, y):
+        columns = np.array([[3], [0], [-1], [1 if mode == "promise_in_bounds" else 7]])
+        return jax.vjp(lambda x: jnp.take_along_axis(x, columns, 1, mode=mode), x)[1](y[:, :1])
+
+    assert worst_error(jax.jit(st.autoscale(fn))(*inputs(1.0)), fn(*inputs(1.0))) == 0
 
 
 @pytest.mark.parametrize("fn", RUN_WIDE)

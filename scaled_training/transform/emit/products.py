@@ -36,6 +36,8 @@ def multiply(op: Op, lhs: Value, rhs: Value) -> list[Value]:
         emit = _matmul if op.step.name == "dot_general" else _convolve
         data, *scales = emit(op, _just_in_time(lhs, rhs, op), _just_in_time(rhs, lhs, op))
         result = Value(data, scaling.two_factors(*lhs.scales, *rhs.scales, *scales))
+    if choice.gives_weight_gradient and choice.result.bits == 16:  # all of them wait for the optimizer together
+        result = result.holding(scheduling.pinned(scheduling.kept_rounded(result.data)))
 
     def parts() -> tuple[Any, Any]:
         operands = (_exact(x).astype(node.aval.dtype) for x, node in zip((lhs, rhs), op.step.eqn.invars, strict=True))
@@ -63,6 +65,11 @@ def _product(op: Op, a: jax.Array, b: jax.Array, dtype: Any, precision: Any = No
 def _matmul(op: Op, a: jax.Array, b: jax.Array) -> tuple[jax.Array]:
     choice, dtype = op.step.choice, op.step.choice.result.dtype
     if choice.lhs == FLOAT16:
+        # XLA writes a product with a vector as multiplications, and would skip the casts before those.
+        terms = math.prod(a.shape[axis] for axis in op.params["dimension_numbers"][0][0])
+        batch = math.prod(a.shape[axis] for axis in op.params["dimension_numbers"][1][0])
+        if terms == 1 or batch * terms in (a.size, b.size):
+            a, b = scheduling.kept_rounded(a), scheduling.kept_rounded(b)
         return (_product(op, a, b, dtype),)
 
     def on_cpu(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -36,9 +36,11 @@ def _measure(op: Op, x: Value) -> list[Value]:
 def _round(op: Op, x: Value, *scale: Value) -> list[Value]:
     exact, scales, format = x.float32, tuple(value.data for value in scale), op.step.choice
     is_operand = op.params["role"] == "operand"  # the product reports it
-    result = Value(scaling.quantize(exact, format, *scales), scales, exact=exact if is_operand and op.observer.compares else None)
-    if not is_operand:
-        op.observer.rounded(op.step, op.params["role"], format, lambda: (exact, result.wide, math.prod(scales)))
+    data = scaling.quantize(exact, format, *scales, may_exceed=op.params.get("again", False))
+    if is_operand:
+        return [Value(data, scales, exact=exact if op.observer.compares else None)]
+    result = Value(scheduling.kept_rounded(data), scales)  # so that it crosses memory in this type
+    op.observer.rounded(op.step, op.params["role"], format, lambda: (exact, result.wide, math.prod(scales)))
     return [result]
 
 
@@ -99,6 +101,10 @@ def _after(op: Op, x: Value, stored: Value) -> list[Value]:
     return [x if held is None else x.holding(storage.after_storing(x.data, held))]
 
 
+def _behind(op: Op, x: Value, stored: Value) -> list[Value]:
+    return [x.holding(scheduling.behind(x.data, stored.data))]
+
+
 def _store(op: Op, new: Value, old: Value, seed: Value, keep_old: Value) -> list[Value]:
     format, stay_positive = op.step.choice, op.params["stay_positive"]
     if op.params["format"] is not None:  # `as_scaled_array`
@@ -110,12 +116,25 @@ def _store(op: Op, new: Value, old: Value, seed: Value, keep_old: Value) -> list
     return [Value.of(chosen if format is None else storage.to_scaled(chosen, format, seed.data, stay_positive))]
 
 
+def _scatter_add(op: Op, *values: Value) -> list[Value]:
+    """One update for each row, as in a cross-entropy's gradient, is a selection. That fuses, where a scatter doesn't."""
+    (operand, indices, updates), numbers = (value.wide for value in values), op.params["dimension_numbers"]
+    rows = tuple(range(jnp.ndim(operand) - 1))
+    is_by_row = numbers.operand_batching_dims == numbers.scatter_indices_batching_dims == rows
+    drops = op.params["mode"] in (lax.GatherScatterMode.FILL_OR_DROP, lax.GatherScatterMode.PROMISE_IN_BOUNDS)
+    if not (rows and is_by_row and drops and not numbers.update_window_dims and jnp.size(updates) == math.prod(operand.shape[:-1])):
+        return [Value(*op.bind(operand, indices, updates))]
+    index, update = (jnp.reshape(x, (*operand.shape[:-1], 1)) for x in (indices, updates))
+    is_target = lax.broadcasted_iota(jnp.int32, operand.shape, len(rows)) == index.astype(jnp.int32)
+    return [Value(jnp.where(is_target, operand + update, operand))]
+
+
 def _without_rule(op: Op, *values: Value) -> list[Value]:
     op.observer.lacked_rule(op.step)
     return op.as_written(*values)
 
 
-_BY_NAME = {MEASURE: _measure, ROUND: _round, KEEP: _keep, markers.store_p.name: _store, scheduling.after_p.name: _after}
+_BY_NAME = {MEASURE: _measure, ROUND: _round, KEEP: _keep, markers.store_p.name: _store, scheduling.after_p.name: _after, scheduling.behind_p.name: _behind, "scatter-add": _scatter_add}
 _BY_FAMILY = {Family.CUSTOM: _custom, Family.COLLECTIVES: _collective}
 
 

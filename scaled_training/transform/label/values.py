@@ -28,14 +28,15 @@ def find_gradients(flow: Flow) -> set[Node]:
 def find_streams(flow: Flow, gradients: set[Node]) -> set[Node]:
     """Sums where a branch rejoins what went around its matmuls, as in `x + mlp(x)`."""
     depth: dict[Node, int] = {}
-    streams = set()
+    streams: set[Node] = set()
+    partial: set[Node] = set()  # in a chain of sums, only the last counts
     for step in flow.steps:
         depths = [depth.get(x, 0) for x in step.inputs if x in gradients or not step.place.is_backward]
         depth.update(dict.fromkeys(step.outputs, max(depths, default=0) + is_product(step)))
-        if step.name in SUMS and len(set(depths)) == 2 and step.inputs[0].shape == step.inputs[1].shape:
-            readers = flow.readers[step.outputs[0]]
-            if len(readers) != 1 or readers[0].name not in SUMS:  # only the last of a chain of sums
-                streams.add(step.outputs[0])
+        if step.name in SUMS and step.inputs[0].shape == step.inputs[1].shape:
+            if len(set(depths)) == 2 or not partial.isdisjoint(step.inputs):
+                goes_on = [reader.name in SUMS for reader in flow.readers[step.outputs[0]]] == [True]
+                (partial if goes_on else streams).add(step.outputs[0])
     return streams
 
 

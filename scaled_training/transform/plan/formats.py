@@ -30,6 +30,7 @@ class Choice:
     result: Format
     reason: str
     need: Need
+    gives_weight_gradient: bool
 
 
 def between_products(policy: Policy) -> Format:
@@ -64,4 +65,4 @@ def _choose(step: Step, labels: Labels, role: Role) -> Choice:
     else:
         is_fine_enough = lhs.bits == 8 or BFLOAT16 in (lhs, between_products(policy))
         result = BFLOAT16 if is_fine_enough and not step.outputs[0].has_type(jnp.float16) else FLOAT32
-    return Choice(lhs, rhs, result, reason, need)
+    return Choice(lhs, rhs, result, reason, need, role.gives_weight_gradient)

@@ -17,7 +17,7 @@ from .draft import KEEP, ROUND, Draft, own_nodes
 from .formats import Choice
 
 _CHEAP = (Family.MOVES, Family.SELECTS, Family.ARITHMETIC, Family.SMOOTH, Family.SENSITIVE, Family.COMPARES)
-_NOT_ENTRYWISE = ("cum", "reduce_m", "reduce_window", "scatter", "optimization_barrier", "device_put")
+_NOT_ENTRYWISE = ("cum", "gather", "reduce_m", "reduce_window", "scatter", "optimization_barrier", "device_put")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +63,8 @@ class _Forward:
                 frontier += self.makers[node].inputs
         steps = []
         for step in sorted(missing, key=self._order.__getitem__):
-            steps.append(step.reading(known).replace(outputs=[self._draft.like(node) for node in step.outputs]))
+            params = {**step.params, "again": True} if step.name == ROUND else step.params
+            steps.append(step.reading(known).replace(params=params, outputs=list(map(self._draft.like, step.outputs))))
             known.update({old: new for old, new in zip(step.outputs, steps[-1].outputs, strict=True) if old not in known})
         return steps
 
