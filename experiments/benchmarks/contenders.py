@@ -14,7 +14,7 @@ from flax.training import dynamic_scale, train_state
 
 import scaled_training as st
 
-from .workloads import Model
+from .models import Model
 
 Step = Callable[[Any, Any], tuple[Any, jax.Array]]
 OPTIMIZER = optax.adamw(1e-3)
@@ -49,7 +49,7 @@ def _flax_bfloat16(model: Model, inputs: jax.Array) -> tuple[Any, Step]:
 
 
 def _flax_fp8(model: Model, inputs: jax.Array) -> tuple[Any, Step]:
-    return _plain(model.clone(dot_general_cls=nn.Fp8DirectDotGeneralOp), inputs)
+    return _plain(model.clone(dtype=jnp.bfloat16, dot_general_cls=nn.Fp8DirectDotGeneralOp), inputs)
 
 
 def _qwix_fp8(model: Model, inputs: jax.Array) -> tuple[Any, Step]:
@@ -58,7 +58,7 @@ def _qwix_fp8(model: Model, inputs: jax.Array) -> tuple[Any, Step]:
     except ImportError as error:
         raise RuntimeError("Qwix isn't installed: pip install '.[benchmarks]'") from error
     rule = qwix.QtRule(weight_qtype=jnp.float8_e4m3fn, act_qtype=jnp.float8_e4m3fn, bwd_qtype=jnp.float8_e5m2)
-    return _plain(qwix.quantize_model(model, qwix.QtProvider([rule])), inputs)
+    return _plain(qwix.quantize_model(model.clone(dtype=jnp.bfloat16), qwix.QtProvider([rule])), inputs)
 
 
 def _flax_float16(model: Model, inputs: jax.Array) -> tuple[Any, Step]:
@@ -87,10 +87,15 @@ def _ours(policy: str, model: Model, inputs: jax.Array) -> tuple[Any, Step]:
     return st.TrainState.create(apply_fn=model.apply, params=params, tx=OPTIMIZER, policy=policy), step
 
 
-BASELINE = "float32"
+def failure(name: str, error: Exception) -> dict[str, Any]:
+    """The row of a contender that can't run a model, which is a result too."""
+    return {"contender": name, "error": f"{type(error).__name__}: {error}".splitlines()[0]}
+
+
+BASELINE, MIXED_PRECISION = "float32", "flax-bfloat16"
 CONTENDERS: dict[str, Callable[[Model, jax.Array], tuple[Any, Step]]] = {
     BASELINE: _plain,
-    "flax-bfloat16": _flax_bfloat16,
+    MIXED_PRECISION: _flax_bfloat16,
     "flax-float16": _flax_float16,
     "flax-fp8": _flax_fp8,
     "qwix-fp8": _qwix_fp8,

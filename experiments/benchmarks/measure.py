@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from .contenders import BASELINE, CONTENDERS
+from .contenders import BASELINE, CONTENDERS, failure
 from .workloads import Workload
 
 
@@ -62,8 +62,8 @@ def compare(workload: Workload, names: Sequence[str], rounds: int, turn_seconds:
             entry = prepare(name, workload, batch)
             entry.time_steps(batch, 1)
             entries.append(entry)
-        except Exception as error:  # a peer that can't run a model is a result too
-            failures.append({"contender": name, "error": f"{type(error).__name__}: {error}".splitlines()[0]})
+        except Exception as error:
+            failures.append(failure(name, error))
 
     for number in range(rounds):
         first = number % len(entries)

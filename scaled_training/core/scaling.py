@@ -119,7 +119,9 @@ def _even_halves(scales: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
 @jax.jit
 def widen_product(data: jax.Array, scales: tuple[jax.Array, ...]) -> jax.Array:
     """`data` times each scale, as float32."""
-    return functools.reduce(jnp.multiply, (scale_per_entry(scale, data, None) for scale in scales), rounding.decode(data))
+    return functools.reduce(
+        jnp.multiply, (scale_per_entry(scale, data, None) for scale in scales), rounding.decode(data)
+    )
 
 
 @functools.partial(jax.jit, static_argnames="block_size")

@@ -112,7 +112,11 @@ class _FirstNonFinite(_Named):
         # A mask's -inf is meant. It is trouble when it appears unasked, reaches a matmul, or turns into NaN.
         is_trouble = any_non_finite(outputs)
         if family_of(step) is not Family.BILINEAR:
-            inputs = [jnp.asarray(x.wide) for x, node in zip(operands, step.inputs, strict=True) if node.has_type(jnp.floating)]
+            inputs = [
+                jnp.asarray(x.wide)
+                for x, node in zip(operands, step.inputs, strict=True)
+                if node.has_type(jnp.floating)
+            ]
             is_trouble &= ~any_non_finite(inputs) | jnp.array([jnp.isnan(x).any() for x in outputs]).any()
         self._steps += 1
         place = {

@@ -115,7 +115,9 @@ def plan(fn: Callable[..., Any], policy: PolicyLike | None = None) -> Callable[.
         leaves, treedef = jax.tree.flatten((fn, args, kwargs))
 
         def call(arrays: Sequence[Any]) -> None:
-            fn, args, kwargs = jax.tree.unflatten(treedef, [a if x is None else x for a, x in zip(leaves, arrays, strict=True)])
+            fn, args, kwargs = jax.tree.unflatten(
+                treedef, [a if x is None else x for a, x in zip(leaves, arrays, strict=True)]
+            )
             transform(fn)(*args, **kwargs)
 
         try:

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import scaled_training as st
-from support import E4M3, E5M2, normal, scaled, values, worst_error
+from support import E4M3, E5M2, normal, worst_error
 
 SIXTEEN_BITS = [("fp16", np.float16), ("bf16", jnp.bfloat16)]
 X = np.random.default_rng(0).uniform(1, 1.7, (64, 32)).astype(np.float32)  # normal in every format, under any scale

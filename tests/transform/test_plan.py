@@ -42,7 +42,9 @@ def operands(fn, *args, policy="fp8"):
 
 def convolve(x, w, **options):
     numbers = ("NCH", "IOH", "NCH")
-    return lax.conv_general_dilated(x[..., None], w[..., None], (1,), "VALID", dimension_numbers=numbers, **options)[..., 0]
+    return lax.conv_general_dilated(x[..., None], w[..., None], (1,), "VALID", dimension_numbers=numbers, **options)[
+        ..., 0
+    ]
 
 
 @pytest.mark.parametrize("policy", ["fp16", "bf16"])
@@ -105,7 +107,9 @@ def test_the_layer_before_an_angle_or_a_softmax_follows_the_policy():
     assert operands(lambda x, w: jax.nn.softmax(jax.nn.relu(x @ w) @ w), X, W) == ["e4m3", "bfloat16"]
 
 
-@pytest.mark.parametrize("activation", [nn.gelu, lambda x: nn.gelu(x, False), nn.silu, nn.elu, nn.softplus, jax.nn.mish])
+@pytest.mark.parametrize(
+    "activation", [nn.gelu, lambda x: nn.gelu(x, False), nn.silu, nn.elu, nn.softplus, jax.nn.mish]
+)
 def test_an_activation_with_an_exponential_is_no_softmax(activation):
     loss = jax.grad(lambda w: jnp.sum(activation(X @ w) @ w))
     assert set(operands(loss, W)) == {"e4m3", "e4m3 e5m2"}
@@ -255,8 +259,8 @@ def test_a_plan_is_made_from_shapes_alone():
     assert plan.products == transformer_plan("fp8").products
     assert {output["format"] for output in plan.outputs} == {"int32", "float16", "e4m3/32", "e5m2/32"}
     lines = [line.split() for line in str(plan).splitlines()]
-    assert "Dense_0 backward e4m3 x e5m2 bfloat16 policy 2".split() in lines
-    assert "Dense_2 forward bfloat16 x bfloat16 bfloat16 feeds a softmax 1".split() in lines
+    assert ["Dense_0", "backward", "e4m3", "x", "e5m2", "bfloat16", "policy", "2"] in lines
+    assert ["Dense_2", "forward", "bfloat16", "x", "bfloat16", "bfloat16", "feeds", "a", "softmax", "1"] in lines
     assert f"{plan.kept_bytes:,} bytes" in str(plan)
 
 

@@ -119,7 +119,11 @@ def test_gradients_match_plain_jax_under_every_preset(seed):
     layers = [WRAPPERS[rng.integers(len(WRAPPERS))](WRAPPERS[rng.integers(3)](layer)) for layer in layers[:1]] + [
         WRAPPERS[rng.integers(len(WRAPPERS))](layer) for layer in layers[1:]
     ]
-    weights, x, factor = [normal(seed + i, 32, 32) / 8 for i in range(3)], normal(99, 32, 32), 2.0 ** rng.integers(-40, 40)
+    weights, x, factor = (
+        [normal(seed + i, 32, 32) / 8 for i in range(3)],
+        normal(99, 32, 32),
+        2.0 ** rng.integers(-40, 40),
+    )
 
     def loss(weights, x):
         for layer, w in zip(layers, weights, strict=True):

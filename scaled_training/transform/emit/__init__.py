@@ -28,7 +28,9 @@ from .value import Value
 
 def emit(plan: Plan, arguments: Sequence[Any], results: Sequence[Leaf], observer: Observer) -> list[Any]:
     program = plan.program
-    closed_over = {x: x.constant for step in program.all_steps() for x in step.inputs if isinstance(x.constant, jax.core.Tracer)}
+    closed_over = {
+        x: x.constant for step in program.all_steps() for x in step.inputs if isinstance(x.constant, jax.core.Tracer)
+    }
     for node in closed_over:
         node.constant = _guarded(node.constant)
     inputs = [jax.tree.map(_guarded, Value.of(x)) for x in arguments]
@@ -58,7 +60,9 @@ def _run(observer: Observer, program: Program, given: Mapping[Node, Value]) -> l
             captured = {node: values[node] for node in reads[index][len(step.inputs) :]}
             op, rule = Op(step, observer, captured, functools.partial(_run, observer)), rule_for(step)
             if rule is None:
-                widened.update({node: Value(read(node).wide) for node in dict.fromkeys(step.inputs) if node not in widened})
+                widened.update(
+                    {node: Value(read(node).wide) for node in dict.fromkeys(step.inputs) if node not in widened}
+                )
             operands = [read(node) if rule else widened[node] for node in step.inputs]
             results = (rule or Op.as_written)(op, *operands)
             observer.computed(step, operands, results)

@@ -85,7 +85,9 @@ def _call_sharded(op: Op, values: Sequence[Value], wrap: Callable[[Any], Any]) -
     def body(*parts: tuple[Any, Any]) -> tuple[Any, ...]:
         return tuple(_wide(op.call(op.step.programs[0], *(Value(*part) for part in parts))))
 
-    return list(map(Value, wrap(body)(*((x.data, x.scales) if x.has_scalar_scales else (x.wide, None) for x in values))))
+    return list(
+        map(Value, wrap(body)(*((x.data, x.scales) if x.has_scalar_scales else (x.wide, None) for x in values)))
+    )
 
 
 def _shard_map(op: Op, *values: Value) -> list[Value]:

@@ -28,7 +28,9 @@ def multiply(op: Op, lhs: Value, rhs: Value) -> list[Value]:
             op.observer.rounded(op.step, role, format, lambda x=x: (_exact(x), x.wide, math.prod(x.scales or [1.0])))  # type: ignore[misc]
     if choice.lhs == FLOAT32:
         # A GPU's float32 matmul has 11 bits unless it is asked for more.
-        return [Value(*op.bind(lhs.wide, rhs.wide, **({"precision": _FLOAT32_SUMS} if choice.need is Need.ANGLE else {})))]
+        return [
+            Value(*op.bind(lhs.wide, rhs.wide, **({"precision": _FLOAT32_SUMS} if choice.need is Need.ANGLE else {})))
+        ]
     if choice.lhs.block_size:
         result = Value(microscaling.multiply(op, lhs.float32, rhs.float32), ())
     else:
@@ -81,7 +83,9 @@ def _matmul(op: Op, a: jax.Array, b: jax.Array) -> tuple[jax.Array]:
     def native(a: jax.Array, b: jax.Array) -> jax.Array:
         if choice.lhs.bits == 16:
             return _product(op, a, b, dtype)
-        return scheduling.row_major(_product(op, scheduling.row_major(a), scheduling.row_major(b), dtype, _FLOAT32_SUMS))
+        return scheduling.row_major(
+            _product(op, scheduling.row_major(a), scheduling.row_major(b), dtype, _FLOAT32_SUMS)
+        )
 
     return (lax.platform_dependent(a, b, cpu=on_cpu, default=native),)
 

@@ -81,7 +81,9 @@ def _custom(op: Op, *values: Value) -> list[Value]:
         return op.as_written(*values)
     pairs = zip(values, op.step.choice, strict=True)
     rule: Any = RULES[op.step.name]
-    results = rule(*(_narrowed(op, x, format, lambda own: own) if format else x.wide for x, format in pairs), **op.params)
+    results = rule(
+        *(_narrowed(op, x, format, lambda own: own) if format else x.wide for x, format in pairs), **op.params
+    )
     results = results if op.step.eqn.primitive.multiple_results else [results]
     return [_from_user(op.step, result, node) for result, node in zip(results, op.step.outputs, strict=True)]
 
@@ -122,7 +124,13 @@ def _scatter_add(op: Op, *values: Value) -> list[Value]:
     rows = tuple(range(jnp.ndim(operand) - 1))
     is_by_row = numbers.operand_batching_dims == numbers.scatter_indices_batching_dims == rows
     drops = op.params["mode"] in (lax.GatherScatterMode.FILL_OR_DROP, lax.GatherScatterMode.PROMISE_IN_BOUNDS)
-    if not (rows and is_by_row and drops and not numbers.update_window_dims and jnp.size(updates) == math.prod(operand.shape[:-1])):
+    if not (
+        rows
+        and is_by_row
+        and drops
+        and not numbers.update_window_dims
+        and jnp.size(updates) == math.prod(operand.shape[:-1])
+    ):
         return [Value(*op.bind(operand, indices, updates))]
     index, update = (jnp.reshape(x, (*operand.shape[:-1], 1)) for x in (indices, updates))
     is_target = lax.broadcasted_iota(jnp.int32, operand.shape, len(rows)) == index.astype(jnp.int32)
@@ -134,7 +142,15 @@ def _without_rule(op: Op, *values: Value) -> list[Value]:
     return op.as_written(*values)
 
 
-_BY_NAME = {MEASURE: _measure, ROUND: _round, KEEP: _keep, markers.store_p.name: _store, scheduling.after_p.name: _after, scheduling.behind_p.name: _behind, "scatter-add": _scatter_add}
+_BY_NAME = {
+    MEASURE: _measure,
+    ROUND: _round,
+    KEEP: _keep,
+    markers.store_p.name: _store,
+    scheduling.after_p.name: _after,
+    scheduling.behind_p.name: _behind,
+    "scatter-add": _scatter_add,
+}
 _BY_FAMILY = {Family.CUSTOM: _custom, Family.COLLECTIVES: _collective}
 
 

@@ -14,7 +14,9 @@ from ...core.formats import Format
 from ...core.scaled_array import ScaledArray, is_scaled
 
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=("data", "scales", "exact"), meta_fields=("block_size",))
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=("data", "scales", "exact"), meta_fields=("block_size",)
+)
 @dataclasses.dataclass(frozen=True, eq=False)
 class Value:
     """

@@ -73,7 +73,9 @@ class Labels:
         if not twins:
             return [self._role(step, step, self._need(step))]
         return [
-            self._role(step, twin.step, max(self._need(twin.step), self._need(step)), twin.operand in self._owners.leaves)
+            self._role(
+                step, twin.step, max(self._need(twin.step), self._need(step)), twin.operand in self._owners.leaves
+            )
             for twin in twins
         ]
 

@@ -31,7 +31,9 @@ class Flow:
 
     def upstream(self, seeds: Iterable[Node], passes: Passes) -> set[Node]:
         """The seeds, and the float values that reach them where `passes(step, operand)`."""
-        return _reach(seeds, lambda y: [x for x in self.maker[y].inputs if passes(self.maker[y], x)] if y in self.maker else [])
+        return _reach(
+            seeds, lambda y: [x for x in self.maker[y].inputs if passes(self.maker[y], x)] if y in self.maker else []
+        )
 
     def downstream(self, seeds: Iterable[Node], passes: Passes) -> set[Node]:
         return _reach(seeds, lambda x: [y for step in self.readers[x] if passes(step, x) for y in step.outputs])

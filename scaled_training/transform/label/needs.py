@@ -43,9 +43,13 @@ class Needs:
         self._feeds = {
             Need.ANGLE: self._angles([step.inputs[0] for step in forward if _is_periodic(step)]),
             Need.RANKING: self._behind([x for step in forward if family_of(step) is Family.RANKS for x in _keys(step)]),
-            Need.SOFTMAX: self._behind([s.inputs[0] for s in forward if s.name == "cumlogsumexp"] + [s.inputs[0] for s in softmaxes]),
+            Need.SOFTMAX: self._behind(
+                [s.inputs[0] for s in forward if s.name == "cumlogsumexp"] + [s.inputs[0] for s in softmaxes]
+            ),
         }
-        sensitive = flow.upstream((x for step in flow.steps for x in self._sensitive_operands(step)), self._keeps_entries)
+        sensitive = flow.upstream(
+            (x for step in flow.steps for x in self._sensitive_operands(step)), self._keeps_entries
+        )
         self.fragile = sensitive.union(*self._feeds.values())
         carries = [step.inputs[1] for step in flow.steps if step.name == CARRY]
         self.lasting = flow.upstream([*fed_back, *carries], self._keeps_entries)
@@ -88,7 +92,11 @@ class Needs:
         elif is_product(step):
             operands = []
         elif family not in (Family.SENSITIVE, Family.WIDE, None) or is_move(step):
-            operands = operands if step.name in ("sqrt", "cbrt") or (step.name == "integer_pow" and step.params["y"] < 0) else []
+            operands = (
+                operands
+                if step.name in ("sqrt", "cbrt") or (step.name == "integer_pow" and step.params["y"] < 0)
+                else []
+            )
         return (x for x in operands if step.place.is_backward or x not in self._gradients)
 
 

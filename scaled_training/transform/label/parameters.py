@@ -105,7 +105,12 @@ def _common_start(*paths: Path) -> Path:
 
 
 def _is_entrywise(step: Step) -> bool:
-    return not is_product(step) and family_of(step) is not Family.REDUCES and step.outputs[:1] != [] and step.outputs[0].size > 1
+    return (
+        not is_product(step)
+        and family_of(step) is not Family.REDUCES
+        and step.outputs[:1] != []
+        and step.outputs[0].size > 1
+    )
 
 
 def _versions(flow: Flow, arguments: Mapping[Node, Leaf]) -> dict[Node, tuple[Leaf, ...]]:

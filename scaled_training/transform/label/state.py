@@ -103,7 +103,9 @@ class Versions:
         """Whether the argument goes through a layer on its way to the result, as x does in `x + x @ w`."""
         reached = self._flow.downstream([self._program.inputs[argument]], lambda step, _: not step.place.is_backward)
         products = [step.outputs[0] for step in self._flow.products if step.outputs[0] in reached]
-        return self._program.outputs[result] in self._flow.downstream(products, lambda step, x: x.size > 1 and not step.place.is_backward)
+        return self._program.outputs[result] in self._flow.downstream(
+            products, lambda step, x: x.size > 1 and not step.place.is_backward
+        )
 
 
 def _is_forward(step: Step, _: Node) -> bool:

@@ -12,7 +12,9 @@ from ..program import Node, Step
 from ..registry import SUMS, Family, family_of
 from .flow import CARRY, PASS, SLICE, Flow, is_move, is_product, keeps_values
 
-_RESHAPING = frozenset("broadcast_in_dim dynamic_slice gather reshape rev slice split squeeze tile transpose unstack".split())
+_RESHAPING = frozenset(
+    ["broadcast_in_dim", "dynamic_slice", "gather", "reshape", "rev", "slice", "split", "squeeze", "tile", "transpose", "unstack"]
+)
 
 
 def find_gradients(flow: Flow) -> set[Node]:

@@ -13,7 +13,9 @@ from ..program import Node
 _UNCUTTABLE = 2**30  # SciPy's capacities are 32-bit
 
 
-def minimum_cut(costs: Mapping[Node, int], made_from: Mapping[Node, Sequence[Node]], needed: Collection[Node]) -> set[Node]:
+def minimum_cut(
+    costs: Mapping[Node, int], made_from: Mapping[Node, Sequence[Node]], needed: Collection[Node]
+) -> set[Node]:
     """The nodes to keep, so that all the needed ones can be made from them. One that isn't in `made_from` can't be made.
 
     Among cuts of one cost, this is the one that leaves least to recompute.

@@ -51,13 +51,16 @@ class Rounder:
         labels, draft, family = self._labels, self._draft, family_of(traced)
         choice, role = choose(traced, labels) if is_product(traced) else (None, labels.roles(traced)[0])
         inputs = [self._aliases.get(node, node) for node in traced.inputs]
-        step = scope.current = traced.replace(inputs=inputs, choice=choice, parameter=role.parameter, module=role.module)
+        step = scope.current = traced.replace(
+            inputs=inputs, choice=choice, parameter=role.parameter, module=role.module
+        )
         result = step.outputs[0] if step.outputs else Node(None)
         if choice is not None:
             step.inputs = [self._operand(x, f, scope) for x, f in zip(inputs, (choice.lhs, choice.rhs), strict=True)]
             if choice.lhs != FLOAT32 and result.has_type(jnp.float32):
                 draft.held[result] = Held(choice.result)
-            self._allow_copy(result, role)
+            if choice.lhs != FLOAT32:
+                self._allow_copy(result, role)
         elif step.programs:
             self._plan_call(step, role)
         elif step.name == "name" and step.params["name"] == markers.RESCALE and self._is_roundable(result):
@@ -70,7 +73,9 @@ class Rounder:
         elif family is Family.CUSTOM:
             step.choice = [role.policy.activations if x in labels.scaled else None for x in traced.inputs]
         elif family is Family.COLLECTIVES:
-            is_precious = inputs[0] not in draft.held and (result in labels.needs.fragile or result in labels.needs.lasting)
+            is_precious = inputs[0] not in draft.held and (
+                result in labels.needs.fragile or result in labels.needs.lasting
+            )
             if len(inputs) == 1 and traced.inputs[0] in labels.scaled and not is_precious:
                 step.choice = role.policy.activations if role.policy.activations != FLOAT32 else None
         elif family is None and (step.name in UNSUPPORTED_MATMULS or not labels.derived.isdisjoint(traced.inputs)):
@@ -139,7 +144,9 @@ class Rounder:
         slices = list(zip(backward.inputs, backward.programs[0].inputs, strict=True))[carries:]
         forward = next((self._stacks[x][0] for x, _ in slices if x in self._stacks), None)
         if forward is not None:
-            shared = dict(list(zip(forward.inputs, forward.programs[0].inputs, strict=True))[forward.params["carries"] :])
+            shared = dict(
+                list(zip(forward.inputs, forward.programs[0].inputs, strict=True))[forward.params["carries"] :]
+            )
             shared |= {stacked: node for stacked, (step, node) in self._stacks.items() if step is forward}
             self._aliases.update({node: shared[x] for x, node in slices if x in shared})
         return forward

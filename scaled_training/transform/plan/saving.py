@@ -33,7 +33,9 @@ class Kept:
 class _Forward:
     """The steps before a backward pass, and the values of theirs that it keeps."""
 
-    def __init__(self, draft: Draft, steps: Sequence[Step], needed: Iterable[Node], given: Collection[Node], again: float):
+    def __init__(
+        self, draft: Draft, steps: Sequence[Step], needed: Iterable[Node], given: Collection[Node], again: float
+    ):
         """`given` are inputs that cost memory to keep. Scores over `again` times their operands' size may be multiplied again."""
         self._draft, self._order = draft, {step: index for index, step in enumerate(steps)}
         self.makers = {node: step for step in steps for node in step.outputs}
@@ -65,7 +67,9 @@ class _Forward:
         for step in sorted(missing, key=self._order.__getitem__):
             params = {**step.params, "again": True} if step.name == ROUND else step.params
             steps.append(step.reading(known).replace(params=params, outputs=list(map(self._draft.like, step.outputs))))
-            known.update({old: new for old, new in zip(step.outputs, steps[-1].outputs, strict=True) if old not in known})
+            known.update(
+                {old: new for old, new in zip(step.outputs, steps[-1].outputs, strict=True) if old not in known}
+            )
         return steps
 
 
@@ -111,7 +115,13 @@ def plan_saving(program: Program, draft: Draft, is_backward: bool = False) -> li
         for kept in plan_saving(each, draft, is_backward or step.place.is_backward)
     ]
     needed = [node for step in program.steps if step.place.is_backward for node in step.reads()]
-    before = _Forward(draft, [step for step in program.steps if not step.place.is_backward], needed, (), math.inf if is_backward else 1)
+    before = _Forward(
+        draft,
+        [step for step in program.steps if not step.place.is_backward],
+        needed,
+        (),
+        math.inf if is_backward else 1,
+    )
     steps: list[Step] = []
     known: dict[Node, Node] = {}
     waiting: dict[Node, Node] = {}
