@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .scheduling import pinned
+from .scheduling import barrier, pinned
 
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)
 _STEP_STRIDE = np.uint32(0x632BE5AB)
@@ -42,7 +42,7 @@ def seeds(step: jax.typing.ArrayLike, name: str) -> Iterator[jax.Array]:
     """
     seed = step_seed(step) + leaf_salt(name)
     while True:
-        seed = pinned(seed + _TENSOR_STRIDE)
+        (seed,) = barrier([pinned(seed + _TENSOR_STRIDE)])
         yield seed
 
 

@@ -28,7 +28,7 @@ def test_a_conversion_that_is_widened_at_once(dtype):
 @pytest.mark.parametrize(("policy", "dtype"), SIXTEEN_BITS)
 def test_a_product_that_the_backward_pass_reads(policy, dtype):
     x, w = rounded(X, dtype), np.float32(np.eye(32) + np.eye(32, k=1) / 64)
-    got = jax.jit(st.grad(lambda gain: jnp.sum(gain * (x @ w)), policy=policy))(np.ones_like(x))
+    got = jax.jit(st.grad(lambda gain: jnp.sum(gain * jnp.matmul(x, w)), policy=policy))(np.ones_like(x))
     np.testing.assert_array_equal(got, rounded(x @ w, dtype))
 
 

@@ -195,7 +195,7 @@ def test_recomputing_changes_no_value(policy, monkeypatch):
         return jax.jit(st.grad(loss, policy=policy))(scaled(params), TOKENS)
 
     recomputed, size = gradient(), transformer_plan(policy).kept_bytes
-    monkeypatch.setattr(saving, "_is_cheap", lambda *_: False)
+    monkeypatch.setattr(saving, "_find_cheap", lambda *_: set())
     assert transformer_plan(policy).kept_bytes > 2 * size
     assert l2_error(recomputed, gradient()) < (1e-6 if policy == "fp32" else 1e-3)
 

@@ -12,6 +12,7 @@ from jax import lax
 
 from ...core import markers, measuring, scaling, scheduling, storage
 from ...core.formats import FLOAT32_MAX, Format
+from ...core.mesh import explicit_spec
 from ...core.scaled_array import ScaledArray, checked_parts, is_scaled
 from ..plan.draft import KEEP, MEASURE, ROUND
 from ..plan.formats import Choice
@@ -119,21 +120,16 @@ def _store(op: Op, new: Value, old: Value, seed: Value, keep_old: Value) -> list
 
 
 def _scatter_add(op: Op, *values: Value) -> list[Value]:
-    """One update for each row, as in a cross-entropy's gradient, is a selection. That fuses, where a scatter doesn't."""
+    """One update for each row, as in a cross-entropy's gradient, is a selection, which fuses. A scatter doesn't."""
     (operand, indices, updates), numbers = (value.wide for value in values), op.params["dimension_numbers"]
     rows = tuple(range(jnp.ndim(operand) - 1))
-    is_by_row = numbers.operand_batching_dims == numbers.scatter_indices_batching_dims == rows
-    drops = op.params["mode"] in (lax.GatherScatterMode.FILL_OR_DROP, lax.GatherScatterMode.PROMISE_IN_BOUNDS)
-    if not (
-        rows
-        and is_by_row
-        and drops
-        and not numbers.update_window_dims
-        and jnp.size(updates) == math.prod(operand.shape[:-1])
-    ):
+    is_by_row = rows and numbers.operand_batching_dims == numbers.scatter_indices_batching_dims == rows
+    is_single = not numbers.update_window_dims and jnp.size(updates) == math.prod(operand.shape[:-1])
+    if not (is_by_row and is_single) or op.params["mode"] is lax.GatherScatterMode.CLIP:
         return [Value(*op.bind(operand, indices, updates))]
     index, update = (jnp.reshape(x, (*operand.shape[:-1], 1)) for x in (indices, updates))
-    is_target = lax.broadcasted_iota(jnp.int32, operand.shape, len(rows)) == index.astype(jnp.int32)
+    sharding = jax.typeof(operand).sharding if any(explicit_spec(operand)) else None
+    is_target = lax.broadcasted_iota(jnp.int32, operand.shape, len(rows), out_sharding=sharding) == index.astype(jnp.int32)
     return [Value(jnp.where(is_target, operand + update, operand))]
 
 

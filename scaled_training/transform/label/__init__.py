@@ -41,7 +41,8 @@ class Labels:
     """
     Attributes:
       derived: the values that depend on a `ScaledArray` or a product.
-      anchored: sums with a plain array of the user's in them, whose range and precision are the user's to choose.
+      anchors: the values that aren't worth computing twice.
+      plain_sums: sums with a plain array of the user's in them, whose range and precision are the user's to choose.
       returned: results, and what only moves on its way to one.
     """
 
@@ -51,14 +52,14 @@ class Labels:
         self.policy, self.arguments, self.results = policy, arguments, results
         flow, given = Flow(program), dict(zip(program.inputs, arguments, strict=True))
         self._check_overrides(flow)
-        self.maker = flow.maker
+        self.flow = flow
         self.gradients = values.find_gradients(flow)
-        self.streams = values.find_streams(flow, self.gradients)
+        self.anchors = values.find_streams(flow, self.gradients) | values.find_costly_operands(flow)
         self.stored = values.find_stored(flow, {node: leaf.stored for node, leaf in given.items() if leaf.stored})
         self.scaled = values.find_scaled(flow, self.stored)
-        self.derived = flow.downstream([*self.stored, *(step.outputs[0] for step in flow.products)], lambda *_: True)
+        self.derived = flow.downstream([*self.stored, *(step.outputs[0] for step in flow.products)])
         plain = [node for node, leaf in given.items() if not (leaf.stored or leaf.is_parameter) and node.size > 1]
-        self.anchored = flow.downstream(plain, lambda step, _: is_move(step) or step.name in SUMS)
+        self.plain_sums = flow.downstream(plain, lambda step, _: is_move(step) or step.name in SUMS)
         self.returned = flow.upstream(program.outputs, lambda step, x: is_move(step) and x.has_type(jnp.floating))
         self.versions = Versions(flow, program, arguments, results, carry)
         fed_back = [x for i, x in enumerate(program.outputs) if results[i].slot or i in self.versions.carried]

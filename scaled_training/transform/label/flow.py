@@ -35,7 +35,7 @@ class Flow:
             seeds, lambda y: [x for x in self.maker[y].inputs if passes(self.maker[y], x)] if y in self.maker else []
         )
 
-    def downstream(self, seeds: Iterable[Node], passes: Passes) -> set[Node]:
+    def downstream(self, seeds: Iterable[Node], passes: Passes = lambda *_: True) -> set[Node]:
         return _reach(seeds, lambda x: [y for step in self.readers[x] if passes(step, x) for y in step.outputs])
 
 
@@ -59,6 +59,10 @@ def is_move(step: Step) -> bool:
         return not any(node.has_type(jnp.inexact) for node in step.inputs[1:])
     # `jax.checkpoint` puts a `reduce_precision` that changes nothing on what it saves.
     return step.name in (PASS, SLICE, CARRY, "convert_element_type", "reduce_precision")
+
+
+def is_entrywise(step: Step, operand: Node) -> bool:
+    return not is_product(step) and step.name != CARRY and all(node.size >= operand.size for node in step.outputs)
 
 
 def keeps_values(step: Step) -> bool:

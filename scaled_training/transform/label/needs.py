@@ -31,7 +31,7 @@ class Needs:
     """
     Attributes:
       fragile: values whose small entries, or small differences, decide a result.
-      lasting: values that go into a loop's carry or a result that is fed back, where a small change may have to add up over many steps.
+      exact: those, and values that go into a loop's carry or are fed back, where small changes have to add up.
     """
 
     def __init__(self, flow: Flow, fed_back: Sequence[Node], gradients: Collection[Node]) -> None:
@@ -52,7 +52,7 @@ class Needs:
         )
         self.fragile = sensitive.union(*self._feeds.values())
         carries = [step.inputs[1] for step in flow.steps if step.name == CARRY]
-        self.lasting = flow.upstream([*fed_back, *carries], self._keeps_entries)
+        self.exact = self.fragile | flow.upstream([*fed_back, *carries], self._keeps_entries)
 
     def of(self, product: Step) -> Need:
         if _asks_for_float32(product.params["precision"]):

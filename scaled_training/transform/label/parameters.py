@@ -16,7 +16,7 @@ from ...core.paths import Path
 from ..boundary import Leaf
 from ..program import Node, Step
 from ..registry import Family, family_of
-from .flow import CARRY, Flow, is_move, is_product
+from .flow import CARRY, Flow, is_entrywise, is_move, is_product
 
 
 class Twin(NamedTuple):
@@ -95,22 +95,13 @@ class Owners:
     def _agreement(self, step: Step, twin: Twin) -> int:
         """How many last keys the twin's operand shares with a result that the gradient goes into, entry by entry."""
         names = [leaf.path[::-1] for leaf in self.leaves.get(twin.operand, ())]
-        reached = self._flow.downstream(step.outputs if names else (), lambda s, _: _is_entrywise(s))
+        reached = self._flow.downstream(step.outputs if names else (), is_entrywise)
         paths = [self._results[node].path[::-1] for node in reached if node in self._results]
         return max((len(_common_start(name, path)) for name in names for path in paths), default=0)
 
 
 def _common_start(*paths: Path) -> Path:
     return tuple(os.path.commonprefix(paths))
-
-
-def _is_entrywise(step: Step) -> bool:
-    return (
-        not is_product(step)
-        and family_of(step) is not Family.REDUCES
-        and step.outputs[:1] != []
-        and step.outputs[0].size > 1
-    )
 
 
 def _versions(flow: Flow, arguments: Mapping[Node, Leaf]) -> dict[Node, tuple[Leaf, ...]]:

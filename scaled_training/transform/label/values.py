@@ -10,7 +10,7 @@ from ...core.formats import Format
 from ...core.markers import store_p
 from ..program import Node, Step
 from ..registry import SUMS, Family, family_of
-from .flow import CARRY, PASS, SLICE, Flow, is_move, is_product, keeps_values
+from .flow import CARRY, PASS, SLICE, Flow, is_entrywise, is_move, is_product, keeps_values
 
 _RESHAPING = frozenset(
     ["broadcast_in_dim", "dynamic_slice", "gather", "reshape", "rev", "slice", "split", "squeeze", "tile", "transpose", "unstack"]
@@ -40,6 +40,14 @@ def find_streams(flow: Flow, gradients: set[Node]) -> set[Node]:
                 goes_on = [reader.name in SUMS for reader in flow.readers[step.outputs[0]]] == [True]
                 (partial if goes_on else streams).add(step.outputs[0])
     return streams
+
+
+def find_costly_operands(flow: Flow) -> set[Node]:
+    """Operands that come from a product through a GELU or the like, which XLA won't compute twice."""
+    near = flow.downstream((step.outputs[0] for step in flow.products), is_entrywise)
+    seeds = [step.outputs[0] for step in flow.steps if step.name in ("tanh", "erf", "erfc") and step.inputs[0] in near]
+    operands = flow.upstream((x for step in flow.products for x in step.inputs), lambda step, _: is_move(step))
+    return {node for node in flow.downstream(seeds, is_entrywise) & operands if not is_move(flow.maker[node])}
 
 
 def find_scaled(flow: Flow, stored: Mapping[Node, Format]) -> set[Node]:

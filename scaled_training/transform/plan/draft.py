@@ -41,7 +41,7 @@ class Draft:
     Attributes:
       held: the nodes that are not held in their traced type.
       copies: the format that a node may be kept in for the backward pass, if it bears one.
-      anchors: the nodes that are never recomputed: each depends on all the layers before it.
+      anchors: the nodes that are never recomputed.
       loops: each forward scan, with the backward scan whose body reads the nodes of its body directly.
     """
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from ...core import markers
 from ...core.formats import BFLOAT16, FLOAT32, Format
 from ..label import Labels, Role
-from ..label.flow import is_product, keeps_values
+from ..label.flow import keeps_values
 from ..program import Node, Program, Step
 from ..registry import UNSUPPORTED_MATMULS, Family, family_of
 from .draft import Draft, Held
@@ -35,6 +35,9 @@ class Rounder:
         self._operands: dict[tuple[Node, Format, _Scope], Node] = {}
         self._stacks: dict[Node, tuple[Step, Node]] = {}  # what a forward scan stacked, and from which node
         self._aliases: dict[Node, Node] = {}
+        self._choices = {step: choose(step, labels) for step in labels.flow.products}
+        narrow = [step.outputs[0] for step, (choice, _) in self._choices.items() if choice.lhs != FLOAT32]
+        self._inexact = labels.flow.downstream(narrow)  # what has met no rounding yet keeps all its bits
 
     def rewrite(self, program: Program) -> Program:
         scope = _Scope([])
@@ -49,21 +52,19 @@ class Rounder:
 
     def _plan(self, traced: Step, scope: _Scope) -> list[Step]:
         labels, draft, family = self._labels, self._draft, family_of(traced)
-        choice, role = choose(traced, labels) if is_product(traced) else (None, labels.roles(traced)[0])
+        choice, role = self._choices.get(traced) or (None, labels.roles(traced)[0])
         inputs = [self._aliases.get(node, node) for node in traced.inputs]
-        step = scope.current = traced.replace(
-            inputs=inputs, choice=choice, parameter=role.parameter, module=role.module
-        )
+        step = traced.replace(inputs=inputs, choice=choice, parameter=role.parameter, module=role.module)
+        scope.current = step
         result = step.outputs[0] if step.outputs else Node(None)
         if choice is not None:
             step.inputs = [self._operand(x, f, scope) for x, f in zip(inputs, (choice.lhs, choice.rhs), strict=True)]
             if choice.lhs != FLOAT32 and result.has_type(jnp.float32):
                 draft.held[result] = Held(choice.result)
-            if choice.lhs != FLOAT32:
                 self._allow_copy(result, role)
         elif step.programs:
             self._plan_call(step, role)
-        elif step.name == "name" and step.params["name"] == markers.RESCALE and self._is_roundable(result):
+        elif step.name == "name" and step.params["name"] == markers.RESCALE and _is_tensor(result, labels.derived):
             return draft.rounding(inputs[0], role.policy.activations, step, "activation", result)
         elif keeps_values(step) and inputs[0] in draft.held and draft.held[inputs[0]].can_move:
             draft.held.update(dict.fromkeys(step.outputs, draft.held[inputs[0]]))
@@ -73,29 +74,24 @@ class Rounder:
         elif family is Family.CUSTOM:
             step.choice = [role.policy.activations if x in labels.scaled else None for x in traced.inputs]
         elif family is Family.COLLECTIVES:
-            is_precious = inputs[0] not in draft.held and (
-                result in labels.needs.fragile or result in labels.needs.lasting
-            )
+            is_precious = inputs[0] not in draft.held and result in labels.needs.exact
             if len(inputs) == 1 and traced.inputs[0] in labels.scaled and not is_precious:
                 step.choice = role.policy.activations if role.policy.activations != FLOAT32 else None
         elif family is None and (step.name in UNSUPPORTED_MATMULS or not labels.derived.isdisjoint(traced.inputs)):
             step.choice = _without_rule(step)
-        return self._plan_stream(step, role) if result in labels.streams else [step]
-
-    def _is_roundable(self, node: Node) -> bool:
-        return node.has_type(jnp.float32) and node.size > 1 and node in self._labels.derived
+        return self._plan_anchor(step, role) if result in labels.anchors else [step]
 
     def _allow_copy(self, node: Node, role: Role) -> None:
         format, held = between_products(role.policy), self._draft.held.get(node, Held(FLOAT32))
-        if self._is_roundable(node) and node not in self._labels.needs.fragile and format.bits < held.format.bits:
+        if _is_tensor(node, self._inexact) and node not in self._labels.needs.fragile and format.bits < held.format.bits:
             self._draft.copies.setdefault(node, format)
 
-    def _plan_stream(self, step: Step, role: Role) -> list[Step]:
-        """A residual stream crosses memory at every layer. It does so in bfloat16, unless that could lose a change."""
+    def _plan_anchor(self, step: Step, role: Role) -> list[Step]:
+        """It has to cross memory. It does so in bfloat16, unless that could lose a change."""
         (node,), labels = step.outputs, self._labels
         self._draft.anchors.add(node)
-        exact = (labels.needs.fragile, labels.needs.lasting, labels.anchored, labels.returned)
-        if between_products(role.policy) != BFLOAT16 or not self._is_roundable(node) or any(node in x for x in exact):
+        is_exact = node in labels.needs.exact or node in labels.plain_sums or node in labels.returned
+        if is_exact or between_products(role.policy) != BFLOAT16 or not _is_tensor(node, self._inexact):
             self._allow_copy(node, role)
             return [step]
         unrounded = Node(node.aval)
@@ -125,7 +121,7 @@ class Rounder:
                     draft.held[node] = held
         if step.name == "remat2":
             for node in step.captured():
-                maker = self._labels.maker.get(node)
+                maker = self._labels.flow.maker.get(node)
                 self._allow_copy(self._aliases.get(node, node), self._labels.roles(maker)[0] if maker else role)
         forward = self._join(step, carries) if is_scan and step.place.is_backward else None
         step.programs = [self.rewrite(program) for program in step.programs]
@@ -150,6 +146,10 @@ class Rounder:
             shared |= {stacked: node for stacked, (step, node) in self._stacks.items() if step is forward}
             self._aliases.update({node: shared[x] for x, node in slices if x in shared})
         return forward
+
+
+def _is_tensor(node: Node, among: set[Node]) -> bool:
+    return node.has_type(jnp.float32) and node.size > 1 and node in among
 
 
 def _without_rule(step: Step) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable
 
 import jax
 
@@ -18,6 +18,8 @@ from .formats import Choice
 
 _CHEAP = (Family.MOVES, Family.SELECTS, Family.ARITHMETIC, Family.SMOOTH, Family.SENSITIVE, Family.COMPARES)
 _NOT_ENTRYWISE = ("cum", "gather", "reduce_m", "reduce_window", "scatter", "optimization_barrier", "device_put")
+# A softmax that keeps no row maxima or sums is one kernel on a GPU. That is slow to compile, and pays in long contexts.
+_ONE_KERNEL_GROWTH = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,20 +33,17 @@ class Kept:
 
 
 class _Forward:
-    """The steps before a backward pass, and the values of theirs that it keeps."""
+    """The steps before a backward pass, and the values of theirs that it keeps. `given` inputs cost memory to keep."""
 
-    def __init__(
-        self, draft: Draft, steps: Sequence[Step], needed: Iterable[Node], given: Collection[Node], again: float
-    ):
-        """`given` are inputs that cost memory to keep. Scores over `again` times their operands' size may be multiplied again."""
+    def __init__(self, draft: Draft, steps: list[Step], needed: list[Node], given: list[Node], again: float) -> None:
         self._draft, self._order = draft, {step: index for index, step in enumerate(steps)}
         self.makers = {node: step for step in steps for node in step.outputs}
         needed = [node for node in needed if node in self.makers or node in given]
-        costs, made_from, frontier = {}, {}, list(needed)
+        costs, made_from, frontier, cheap = {}, {}, list(needed), _find_cheap(draft, steps, again)
         while frontier:
             if (node := frontier.pop()) not in costs:
                 costs[node] = max(draft.bytes(node, copied=True), 1)
-                if node in self.makers and node not in draft.anchors and _is_cheap(self.makers[node], again):
+                if node in cheap:
                     made_from[node] = [x for x in self.makers[node].inputs if x in self.makers or x in given]
                     frontier += made_from[node]
         self.kept = minimum_cut(costs, made_from, needed) if needed else set()
@@ -73,14 +72,21 @@ class _Forward:
         return steps
 
 
-def _is_cheap(step: Step, again: float) -> bool:
-    if not step.place.is_differentiated or step.eqn.effects:
-        return False
-    if isinstance(step.choice, Choice):  # scores are many times larger than their operands, which are kept anyway
-        is_batched = step.name == "dot_general" and bool(step.params["dimension_numbers"][1][0])
-        is_worth_it = step.outputs[0].size > again * sum(node.size for node in step.inputs)
-        return is_batched and step.choice.need is Need.SOFTMAX and not step.parameter and is_worth_it
-    return step.name == ROUND or (family_of(step) in _CHEAP and not step.name.startswith(_NOT_ENTRYWISE))
+def _find_cheap(draft: Draft, steps: list[Step], again: float) -> set[Node]:
+    """What may be recomputed: entrywise steps, and attention's scores if they are `again` times their operands' size."""
+    cheap: set[Node] = set()
+    one_kernel: set[Node] = set()
+    for step in (step for step in steps if step.place.is_differentiated and not step.eqn.effects):
+        is_entrywise = step.name == ROUND or (family_of(step) in _CHEAP and not step.name.startswith(_NOT_ENTRYWISE))
+        if step.name == "dot_general" and step.params["dimension_numbers"][1][0] and not step.parameter:
+            growth = step.outputs[0].size / max(sum(node.size for node in step.inputs), 1)
+            if isinstance(step.choice, Choice) and step.choice.need is Need.SOFTMAX and growth > again:
+                (one_kernel if growth >= _ONE_KERNEL_GROWTH else cheap).update(step.outputs)
+        elif (is_entrywise or step.name in ("reduce_max", "reduce_sum")) and not one_kernel.isdisjoint(step.inputs):
+            one_kernel.update(step.outputs)
+        elif is_entrywise:
+            cheap.update(step.outputs)
+    return (cheap | one_kernel) - draft.anchors
 
 
 def plan_loops(draft: Draft) -> None:
@@ -115,13 +121,8 @@ def plan_saving(program: Program, draft: Draft, is_backward: bool = False) -> li
         for kept in plan_saving(each, draft, is_backward or step.place.is_backward)
     ]
     needed = [node for step in program.steps if step.place.is_backward for node in step.reads()]
-    before = _Forward(
-        draft,
-        [step for step in program.steps if not step.place.is_backward],
-        needed,
-        (),
-        math.inf if is_backward else 1,
-    )
+    forward = [step for step in program.steps if not step.place.is_backward]
+    before = _Forward(draft, forward, needed, [], again=math.inf if is_backward else 1)
     steps: list[Step] = []
     known: dict[Node, Node] = {}
     waiting: dict[Node, Node] = {}
