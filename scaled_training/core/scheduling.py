@@ -17,6 +17,8 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from .mesh import explicit_spec, varying_axes
+
 # Smaller tensors aren't worth a hint.
 LARGE = 1 << 16
 
@@ -39,16 +41,35 @@ def _hint(name: str, default: Callable[..., jax.Array] = _same, **platforms: Cal
     return primitive
 
 
+def _as_bits(x: jax.Array) -> jax.Array:
+    unsigned = jnp.dtype(f"uint{8 * x.dtype.itemsize}")
+    return x.astype(unsigned) if x.dtype == bool else lax.bitcast_convert_type(x, unsigned)
+
+
+def _from_bits(bits: jax.Array, dtype: Any) -> jax.Array:
+    return bits.astype(bool) if dtype == jnp.bool_ else lax.bitcast_convert_type(bits, dtype)
+
+
 def _divide_by_one(x: jax.Array) -> jax.Array:
     # XLA never copies a division. It can't see that this one is by 1; LLVM can, and removes it.
-    bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
-    return lax.bitcast_convert_type(lax.div(bits, (bits | 1).astype(bool).astype(bits.dtype)), x.dtype)
+    bits = _as_bits(x)
+    return _from_bits(lax.div(bits, (bits | 1).astype(bool).astype(bits.dtype)), x.dtype)
+
+
+def _wait(x: jax.Array, other: jax.Array) -> jax.Array:
+    # Nor can it see that this is never true. It would widen narrow floats only to choose between them.
+    never = _as_bits(other[(0,) * other.ndim]) | 1 == 0
+    return _from_bits(jnp.where(never, 0, _as_bits(x)), x.dtype)
+
+
+def _hold(*arrays: jax.Array) -> list[jax.Array]:
+    return [_divide_by_one(x) if x.dtype.itemsize <= 2 and x.size > LARGE else x for x in arrays]
 
 
 pin_p = _hint("pin", cpu=_divide_by_one)
 # XLA won't copy a sum whose readers wait for each other, but will if they all read it through one unary operation.
 recompute_p = _hint("recompute", cpu=lambda x: lax.reduce_precision(x, exponent_bits=8, mantissa_bits=23))
-after_p = _hint("after", cpu=lambda x, magnitude: jnp.where(magnitude < 0, jnp.zeros_like(x), x))
+after_p = _hint("after", cpu=_wait)
 _keep_rounded_p = _hint("keep_rounded", lax.optimization_barrier, cpu=_same)
 behind_p = _hint("behind", lambda x, other: lax.optimization_barrier((x, other))[0], cpu=_same)
 _row_major_p = _hint("row_major")
@@ -71,7 +92,7 @@ _barrier_p.multiple_results = True
 _barrier_p.def_impl(lambda *arrays: arrays)
 _barrier_p.def_abstract_eval(lambda *avals: avals)
 mlir.register_lowering(_barrier_p, mlir.lower_fun(lambda *arrays: lax.optimization_barrier(arrays)))
-mlir.register_lowering(_barrier_p, lambda _, *arrays: arrays, platform="cpu")
+mlir.register_lowering(_barrier_p, mlir.lower_fun(_hold), platform="cpu")
 batching.primitive_batchers[_barrier_p] = lambda arrays, axes: (_barrier_p.bind(*arrays), axes)
 
 
@@ -108,9 +129,15 @@ def recomputed(x: jax.Array) -> jax.Array:
     return recompute_p.bind(x) if x.dtype == jnp.float32 and x.size > LARGE else x
 
 
-def after(x: jax.Array, magnitude: Any) -> jax.Array:
-    """x, but not before `magnitude`, a scalar that is never negative, is known."""
-    return after_p.bind(x, magnitude)
+def after(x: jax.Array, other: Any) -> jax.Array:
+    """x, but on a CPU not before `other` is known."""
+    return after_p.bind(x, other)
+
+
+def just_in_time(x: jax.Array, other: jax.Array) -> jax.Array:
+    """x, an operand. A CPU multiplies float32 copies, and a large one is not made before the other operand."""
+    is_local = not any(explicit_spec(other)) and varying_axes(x) == varying_axes(other)
+    return after(x, other) if x.size > LARGE and is_local else x
 
 
 def behind(x: jax.Array, other: jax.Array) -> jax.Array:

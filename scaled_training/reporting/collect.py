@@ -20,7 +20,7 @@ from ..core.paths import Path
 from ..core.policy import DEFAULT_POLICY, Policy, PolicyLike
 from ..core.storage import asarray, is_array, is_float
 from ..transform.autoscale import Transform, policy_of_state, resolve
-from ..transform.emit.value import Value
+from ..transform.emit.operation import Value
 from ..transform.label import Labels
 from ..transform.observer import Observer
 from ..transform.plan import Plan

@@ -21,9 +21,8 @@ from ..observer import Observer
 from ..plan import Plan
 from ..plan.results import Export, Rounding
 from ..program import Node, Program
-from .operation import Op
+from .operation import Op, Value
 from .rules import rule_for
-from .value import Value
 
 
 def emit(plan: Plan, arguments: Sequence[Any], results: Sequence[Leaf], observer: Observer) -> list[Any]:

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..compat import open_jaxpr
-from .operation import Op
-from .value import Value
+from .operation import Op, Value
 
 
 def _wide(values: Sequence[Value]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""`Op`: one step being emitted, with what its rule may call on."""
+"""What a rule works with: the step that is being emitted, and its operands as they are held."""
 
 from __future__ import annotations
 
@@ -10,9 +10,57 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ...core import scaling
+from ...core.formats import Format
+from ...core.scaled_array import ScaledArray, is_scaled
 from ..observer import Observer
 from ..program import Node, Program, Step
-from .value import Value
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Value:
+    """
+    Attributes:
+      scales: None if `data` is the array itself. Otherwise the array is float32: `data` times each of these. A product
+        has two, because their product can leave float32's range where its own values don't.
+      exact: for `report`, what a rounded operand was before.
+    """
+
+    data: Any
+    scales: tuple[Any, ...] | None = None
+    block_size: int | None = dataclasses.field(default=None, metadata={"static": True})
+    exact: Any = None
+
+    @classmethod
+    def of(cls, x: Any) -> Value:
+        return cls(x.data, (x.scale,), x.block_size) if is_scaled(x) else cls(x)
+
+    @property
+    def wide(self) -> Any:
+        """The array that the user's program has here."""
+        if self.scales is None:
+            return self.data
+        if len(self.scales) == 1:
+            return scaling.widen(self.data, self.scales[0], self.block_size)
+        return scaling.widen_product(self.data, self.scales)
+
+    @property
+    def has_scalar_scales(self) -> bool:
+        return self.scales is not None and not any(scale.ndim for scale in self.scales)
+
+    def holding(self, data: Any) -> Value:
+        return Value(data, self.scales, self.block_size)
+
+    def stored_as(self, format: Format) -> ScaledArray | None:
+        """The value as a `ScaledArray`, if it is held in that format."""
+        if self.scales is None or len(self.scales) != 1 or Format(self.data.dtype, self.block_size) != format:
+            return None
+        return ScaledArray(self.data, self.scales[0], self.block_size)
+
+    @property
+    def float32(self) -> jax.Array:
+        return jnp.asarray(self.wide, jnp.float32)
 
 
 @dataclasses.dataclass
@@ -34,9 +82,10 @@ class Op:
         if params.get("precision", ()) is None:
             params["precision"] = _default_precision(self.step)
         results = primitive.bind(*arrays, **primitive.get_bind_params(params | changed_params))
-        if self.step.permutation is not None:
-            results = jnp.transpose(results, self.step.permutation)
-        return list(results) if primitive.multiple_results else [results]
+        return list(results) if primitive.multiple_results else [self.permuted(results)]
+
+    def permuted(self, result: Any) -> Any:
+        return result if self.step.permutation is None else jnp.transpose(result, self.step.permutation)
 
     def as_written(self, *values: Value) -> list[Value]:
         return [Value(result) for result in self.bind(*(value.wide for value in values))]

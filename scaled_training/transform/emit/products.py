@@ -1,106 +1,67 @@
-"""Matmuls and convolutions, on operands that the plan has rounded."""
+"""The rule for matmuls and convolutions. The plan has rounded their operands, unless those go in blocks."""
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
-from ...core import rounding, scaling, scheduling
-from ...core.formats import FLOAT16, FLOAT32
+from ...core import microscaling, products, scaling, scheduling
+from ...core.formats import FLOAT32
 from ..label.needs import Need
-from . import microscaling
-from .operation import Op
-from .value import Value
-
-# At the default precision, an FP8 GEMM on Hopper keeps its running sum in far fewer bits than float32's.
-_FLOAT32_SUMS = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
+from .operation import Op, Value
 
 
-def multiply(op: Op, lhs: Value, rhs: Value) -> list[Value]:
-    choice, dtype = op.step.choice, op.step.outputs[0].aval.dtype
-    if not choice.lhs.block_size:
-        for role, format, x in (("lhs", choice.lhs, lhs), ("rhs", choice.rhs, rhs)):
-            op.observer.rounded(op.step, role, format, lambda x=x: (_exact(x), x.wide, math.prod(x.scales or [1.0])))  # type: ignore[misc]
+def multiply(op: Op, *operands: Value) -> list[Value]:
+    choice, numbers, values = op.step.choice, op.params["dimension_numbers"], list(operands)
+    for role, format, x in zip(("lhs", "rhs"), (choice.lhs, choice.rhs), operands, strict=True):
+        if not format.block_size:
+            op.observer.rounded(op.step, role, format, functools.partial(_as_rounded, x))
     if choice.lhs == FLOAT32:
-        # A GPU's float32 matmul has 11 bits unless it is asked for more.
-        return [
-            Value(*op.bind(lhs.wide, rhs.wide, **({"precision": _FLOAT32_SUMS} if choice.need is Need.ANGLE else {})))
-        ]
+        options = {"precision": products.HIGHEST} if choice.need is Need.ANGLE else {}
+        return [Value(*op.bind(*(x.wide for x in operands), **options))]
+
+    waiting, awaited = operands[choice.waits], operands[1 - choice.waits]
+    values[choice.waits] = waiting.holding(scheduling.just_in_time(waiting.data, awaited.data))
+    (lhs, rhs), dtype, product = values, choice.result.dtype, functools.partial(_product, op)
     if choice.lhs.block_size:
-        result = Value(microscaling.multiply(op, lhs.float32, rhs.float32), ())
+        result = Value(_in_blocks(op, lhs.float32, rhs.float32), ())
     else:
-        assert lhs.scales is not None and rhs.scales is not None
-        emit = _matmul if op.step.name == "dot_general" else _convolve
-        data, *scales = emit(op, _just_in_time(lhs, rhs, op), _just_in_time(rhs, lhs, op))
-        result = Value(data, scaling.two_factors(*lhs.scales, *rhs.scales, *scales))
+        data, *scales = (
+            [products.matmul(product, lhs.data, rhs.data, dtype, numbers)]
+            if op.step.name == "dot_general"
+            else products.convolve(product, lhs.data, rhs.data, dtype, numbers, not op.step.place.is_backward)
+        )
+        result = Value(data, scaling.two_factors(*lhs.scales or (), *rhs.scales or (), *scales))
     if choice.gives_weight_gradient and choice.result.bits == 16:  # all of them wait for the optimizer together
         result = result.holding(scheduling.pinned(scheduling.kept_rounded(result.data)))
 
-    def parts() -> tuple[Any, Any]:
-        operands = (_exact(x).astype(node.aval.dtype) for x, node in zip((lhs, rhs), op.step.eqn.invars, strict=True))
-        return op.bind(*operands)[0], result.wide
-
-    op.observer.multiplied(op.step, parts)
-    return [result if dtype == jnp.float32 else Value(result.wide.astype(dtype))]
+    exact = (_as_rounded(x)[0].astype(var.aval.dtype) for x, var in zip(operands, op.step.eqn.invars, strict=True))
+    op.observer.multiplied(op.step, lambda: (op.bind(*exact)[0], result.wide))
+    traced = op.step.outputs[0].aval.dtype
+    return [result if traced == jnp.float32 else Value(result.wide.astype(traced))]
 
 
-def _exact(value: Value) -> jax.Array:
-    return jnp.asarray(value.wide if value.exact is None else value.exact)
-
-
-def _just_in_time(value: Value, other: Value, op: Op) -> jax.Array:
-    """A CPU multiplies float32 copies. A large weight's is made for each use, rather than kept between them."""
-    if op.step.parameter and value.data.size > max(scheduling.LARGE, other.data.size) and other.scales:
-        return scheduling.after(value.data, other.scales[0])
-    return value.data
+def _as_rounded(x: Value) -> tuple[jax.Array, Any, Any]:
+    return jnp.asarray(x.wide if x.exact is None else x.exact), x.wide, math.prod(x.scales or [1.0])
 
 
 def _product(op: Op, a: jax.Array, b: jax.Array, dtype: Any, precision: Any = None) -> jax.Array:
     return op.bind(a, b, precision=precision, preferred_element_type=jnp.dtype(dtype))[0]
 
 
-def _matmul(op: Op, a: jax.Array, b: jax.Array) -> tuple[jax.Array]:
-    choice, dtype = op.step.choice, op.step.choice.result.dtype
-    if choice.lhs == FLOAT16:
-        # XLA writes a product with a vector as multiplications, and would skip the casts before those.
-        terms = math.prod(a.shape[axis] for axis in op.params["dimension_numbers"][0][0])
-        batch = math.prod(a.shape[axis] for axis in op.params["dimension_numbers"][1][0])
-        if terms == 1 or batch * terms in (a.size, b.size):
-            a, b = scheduling.kept_rounded(a), scheduling.kept_rounded(b)
-        return (_product(op, a, b, dtype),)
+def _in_blocks(op: Op, a: jax.Array, b: jax.Array) -> jax.Array:
+    formats, dtype = (op.step.choice.lhs, op.step.choice.rhs), op.step.choice.result.dtype
 
-    def on_cpu(a: jax.Array, b: jax.Array) -> jax.Array:
-        if choice.lhs.bits == 8:
-            return _product(op, rounding.decode(a), rounding.decode(b), jnp.float32).astype(dtype)
-        # On exact float32 copies: XLA compiles bfloat16 matmuls in layouts that it then can't run.
-        return _product(op, a, b, jnp.float32, lax.DotAlgorithmPreset.F32_F32_F32).astype(dtype)
+    def round(side: int, x: jax.Array, axis: int) -> microscaling.Blocks:
+        role, blocks = ("lhs", "rhs")[side], microscaling.round_blocks(x, formats[side], axis)
+        op.observer.rounded(op.step, role, formats[side], lambda: (x, blocks.product.astype(x.dtype), blocks.scales))
+        return blocks
 
-    def native(a: jax.Array, b: jax.Array) -> jax.Array:
-        if choice.lhs.bits == 16:
-            return _product(op, a, b, dtype)
-        return scheduling.row_major(
-            _product(op, scheduling.row_major(a), scheduling.row_major(b), dtype, _FLOAT32_SUMS)
-        )
-
-    return (lax.platform_dependent(a, b, cpu=on_cpu, default=native),)
-
-
-def _convolve(op: Op, a: jax.Array, b: jax.Array) -> tuple[Any, ...]:
-    """A convolution has one type for its operands and its result, or it runs in float32. bfloat16 holds 8-bit values."""
-    choice = op.step.choice
-    if choice.lhs.bits == 8:
-        a, b = (rounding.decode(x).astype(jnp.bfloat16) for x in (a, b))
-    if choice.result != FLOAT16:
-        return (_product(op, a, b, choice.result.dtype),)
-    # Float16 data is below 2^16. To keep any sum of products there too, the operands give up range, a kernel first.
-    terms = math.prod(b.shape[axis] for axis in op.params["dimension_numbers"].rhs_spec[1:])
-    room = 15 - math.ceil(math.log2(terms))
-    lhs_room = max(room, room // 2) if not op.step.place.is_backward else room // 2
-    shifts = [np.float32(2.0 ** (14 - bits)) for bits in (lhs_room, room - lhs_room)]
-    a, b = ((x.astype(jnp.float32) / shift).astype(jnp.float16) for x, shift in zip((a, b), shifts, strict=True))
-    return _product(op, a, b, jnp.float16), shifts[0] * shifts[1]
+    if op.step.name != "dot_general":
+        return scheduling.pinned(_product(op, *microscaling.convolution_operands(a, b, round, op.params), dtype))
+    result = op.step.eqn.outvars[0].aval.update(dtype=dtype)
+    return op.permuted(microscaling.matmul(a, b, round, op.params["dimension_numbers"], formats, result))

@@ -20,9 +20,8 @@ from ..plan.rounding import NO_RULE
 from ..program import Node, Step
 from ..registry import RULES, Family, family_of
 from .calls import CALLS
-from .operation import Op
+from .operation import Op, Value
 from .products import multiply
-from .value import Value
 
 _SUMS = ("psum", "psum_invariant", "reduce_scatter")
 # A narrow sum rounds once for each device. Past this many, it travels in float32.

@@ -65,6 +65,7 @@ class Labels:
         fed_back = [x for i, x in enumerate(program.outputs) if results[i].slot or i in self.versions.carried]
         self.needs = Needs(flow, fed_back, self.gradients)
         self._owners = Owners(flow, given, dict(zip(program.outputs, results, strict=True)))
+        self.weights = self._owners.leaves
 
     def roles(self, step: Step) -> list[Role]:
         """One role, unless a backward product has several possible twins."""
@@ -75,7 +76,7 @@ class Labels:
             return [self._role(step, step, self._need(step))]
         return [
             self._role(
-                step, twin.step, max(self._need(twin.step), self._need(step)), twin.operand in self._owners.leaves
+                step, twin.step, max(self._need(twin.step), self._need(step)), twin.operand in self.weights
             )
             for twin in twins
         ]

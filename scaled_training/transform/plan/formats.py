@@ -31,6 +31,7 @@ class Choice:
     reason: str
     need: Need
     gives_weight_gradient: bool
+    waits: int  # the operand that is likely to be ready long before the other
 
 
 def between_products(policy: Policy) -> Format:
@@ -65,4 +66,5 @@ def _choose(step: Step, labels: Labels, role: Role) -> Choice:
     else:
         is_fine_enough = lhs.bits == 8 or BFLOAT16 in (lhs, between_products(policy))
         result = BFLOAT16 if is_fine_enough and not step.outputs[0].has_type(jnp.float16) else FLOAT32
-    return Choice(lhs, rhs, result, reason, need, role.gives_weight_gradient)
+    waits = min(1, 0, key=lambda i: (step.inputs[i] in labels.gradients, step.inputs[i] not in labels.weights))
+    return Choice(lhs, rhs, result, reason, need, role.gives_weight_gradient, waits)
