@@ -31,9 +31,10 @@ def test_a_pages_examples_run(page):
     RULES.pop("flip", None)
 
 
-def test_the_report_page_shows_what_its_example_prints(capsys):
-    run_examples("docs/report.md")
-    assert f"```text\n{capsys.readouterr().out}```" in (ROOT / "docs/report.md").read_text()
+@pytest.mark.parametrize("page", ["docs/design.md", "docs/report.md"])
+def test_a_page_shows_what_its_example_prints(page, capsys):
+    run_examples(page)
+    assert f"```text\n{capsys.readouterr().out}```" in (ROOT / page).read_text()
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)

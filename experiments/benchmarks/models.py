@@ -123,7 +123,7 @@ class Llama(Model):
     def __call__(self, ids: jax.Array) -> jax.Array:
         x = nn.Embed(self.vocabulary, self.width, dtype=self.dtype)(ids)
         if self.scan_and_remat:
-            stacked = {"params": 0, nn.fp8_ops.OVERWRITE_WITH_GRADIENT: 0}
+            stacked: Any = {"params": 0, nn.fp8_ops.OVERWRITE_WITH_GRADIENT: 0}
             layer = nn.remat(LlamaLayer, prevent_cse=False)
             layers = nn.scan(layer, variable_axes=stacked, split_rngs={"params": True}, length=self.layers)
             x, _ = layers(self.dtype, self.dot_general_cls)(x, None)

@@ -111,7 +111,7 @@ def two_factors(*scales: jax.Array) -> tuple[jax.Array, ...]:
 
 @jax.jit
 def _even_halves(scales: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-    exponent = sum((bits_of(scale) >> MANTISSA_BITS for scale in scales), np.int32(127 * (2 - len(scales))))
+    exponent = functools.reduce(jnp.add, (bits_of(x) >> MANTISSA_BITS for x in scales)) + 127 * (2 - len(scales))
     exponent = exponent if len(scales) == 2 else jnp.clip(exponent, 2, 506)
     return tuple(from_bits(part << MANTISSA_BITS) for part in (exponent >> 1, exponent - (exponent >> 1)))
 

@@ -110,7 +110,7 @@ mlir.register_lowering(_scales_blocks_p, _lower_scales_blocks)
 
 
 def scales_blocks() -> jax.Array:
-    """A constant of the compiled program: false on NVIDIA's cards before Blackwell, which have no block-scaled matmul."""
+    """A compile-time constant: false on NVIDIA's cards before Blackwell, which have no block-scaled matmul."""
     return _scales_blocks_p.bind()
 
 
@@ -141,7 +141,7 @@ def just_in_time(x: jax.Array, other: jax.Array) -> jax.Array:
 
 
 def behind(x: jax.Array, other: jax.Array) -> jax.Array:
-    """x, but on an accelerator not before `other`. It merges independent kernels into large ones, each compiled anew."""
+    """x, but on a GPU not before `other`. XLA merges independent kernels there into large ones, each compiled anew."""
     return behind_p.bind(x, other)
 
 

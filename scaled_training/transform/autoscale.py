@@ -1,7 +1,5 @@
 """`autoscale`, `value_and_grad` and `grad`."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -44,18 +42,15 @@ class Transform:
             policy = self.policy or policy_of_state((args, kwargs))
             if markers.inside_autoscale():
                 return _call_nested(call, policy, args, kwargs)
+            run = functools.partial(self._run, policy or DEFAULT_POLICY)
             if has_objects((args, kwargs)):  # their variables come first, as a state
-                run = functools.partial(
-                    self._run, policy or DEFAULT_POLICY, [i + (i >= 0) for i in self.differentiated]
-                )
-                return call_with_objects(run, call, args, kwargs)
-            return self._run(policy or DEFAULT_POLICY, self.differentiated, call, args, kwargs)
+                shifted = [i + (i >= 0) for i in self.differentiated]
+                return call_with_objects(functools.partial(run, shifted), call, args, kwargs)
+            return run(self.differentiated, call, args, kwargs)
 
         return transformed
 
-    def _run(
-        self, policy: Policy, differentiated: Sequence[int], fn: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any:
+    def _run(self, policy: Policy, differentiated: Sequence[int], fn: Any, args: Any, kwargs: Any) -> Any:
         arguments = Arguments(args, kwargs, differentiated)
         program, results = trace(fn, arguments)
         scaled_results = any(leaf.stored for leaf in arguments.leaves) and not self.plain_results

@@ -1,7 +1,5 @@
 """A call's arguments and results, as flat lists with what each leaf was declared to be."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -18,23 +16,14 @@ from ..core.storage import is_array, is_state
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """An argument or a result.
+    """An argument or a result."""
 
-    Attributes:
-      path: its keys, below the argument or in the result.
-      state: the number of the state that holds it, if one does.
-      slot: its place in that state. States that have the same slots can be versions of each other.
-      stored: its format, if it is a `ScaledArray`.
-      scale_axes: the number of its scale's axes.
-      is_differentiated: whether `st.grad` was asked for its gradient.
-    """
-
-    path: Path
-    state: int | None
-    slot: Any
-    stored: Format | None = None
+    path: Path  # its keys, below the argument or in the result
+    state: int | None  # the number of the state that holds it
+    slot: Any  # its place in that state. States that have the same slots can be versions of each other.
+    stored: Format | None = None  # if it is a `ScaledArray`
     scale_axes: int = 0
-    is_differentiated: bool = False
+    is_differentiated: bool = False  # whether `st.grad` was asked for its gradient
     bytes: int = 0
 
     @property
@@ -52,16 +41,11 @@ class Arguments:
         traced = [(keys, x) for keys, x in keyed if _is_traced(x)]
         self.arrays = [ScaledArray(*checked_parts(x), x.block_size) if is_scaled(x) else x for _, x in traced]
         positions = {("0", str(index % len(args))) for index in differentiated if args}
-        self.leaves = [
-            Leaf(
-                path_of(keys[2:]),
-                *place,
-                *((x.format, jnp.ndim(x.scale)) if is_scaled(x) else (None, 0)),
-                is_differentiated=path_of(keys[:2]) in positions,
-                bytes=sum(part.size * part.dtype.itemsize for part in jax.tree.leaves(x)),
-            )
-            for (keys, x), place in zip(traced, _places(tree), strict=True)
-        ]
+        self.leaves = []
+        for (keys, x), (state, slot) in zip(traced, _places(tree), strict=True):
+            stored, axes = (x.format, jnp.ndim(x.scale)) if is_scaled(x) else (None, 0)
+            size = sum(part.size * part.dtype.itemsize for part in jax.tree.leaves(x))
+            self.leaves.append(Leaf(path_of(keys[2:]), state, slot, stored, axes, path_of(keys[:2]) in positions, size))
 
     def avals(self) -> list[Any]:
         """The types that the user's function sees: a `ScaledArray` is float32."""

@@ -1,7 +1,5 @@
 """The one file that knows how JAX 0.10 and 0.12 differ."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

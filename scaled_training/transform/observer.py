@@ -1,7 +1,5 @@
 """`emit`'s hook for `report`. A training step has this observer, which adds no operation."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The family of each primitive, by name: JAX doesn't export them all. Every pass reads this table."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Callable
 from typing import Any

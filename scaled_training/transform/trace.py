@@ -4,8 +4,6 @@ Plain calls are inlined, so that later passes see through `jnp.where`, `softmax`
 custom derivative rules, which is safe because `autoscale` runs after differentiation and refuses any more of it.
 """
 
-from __future__ import annotations
-
 import collections
 import functools
 import re

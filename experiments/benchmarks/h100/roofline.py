@@ -18,7 +18,9 @@ _BYTES_PER_SECOND = 3e12
 _OPERATIONS_PER_SECOND = {8: 1400e12, 16: 750e12, 32: 375e12}
 _LAUNCH_SECONDS = 2e-6
 
-_NO_KERNEL = frozenset(["after-all", "bitcast", "constant", "get-tuple-element", "opt-barrier", "parameter", "partition-id", "tuple"])
+_NO_KERNEL = frozenset(
+    ["after-all", "bitcast", "constant", "get-tuple-element", "opt-barrier", "parameter", "partition-id", "tuple"]
+)
 _READS_A_PART = frozenset({"dynamic-slice", "gather", "slice"})
 _UPDATES_IN_PLACE = frozenset({"dynamic-update-slice", "scatter"})
 

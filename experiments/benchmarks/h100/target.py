@@ -35,7 +35,7 @@ _CARD = {
     },
 }
 # Tuning would run kernels. With cuBLAS for every matmul, each one's types and sizes can be read off the program.
-_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+_OPTIONS: Any = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def _text_proto(fields: Mapping[str, Any]) -> str:

@@ -1,7 +1,5 @@
 """The fourth pass: from a plan to JAX operations. `report` is the same pass with an observer."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -27,16 +25,13 @@ from .rules import rule_for
 
 def emit(plan: Plan, arguments: Sequence[Any], results: Sequence[Leaf], observer: Observer) -> list[Any]:
     program = plan.program
-    closed_over = {
-        x: x.constant for step in program.all_steps() for x in step.inputs if isinstance(x.constant, jax.core.Tracer)
-    }
-    for node in closed_over:
+    for node in dict.fromkeys(x for step in program.all_steps() for x in step.inputs if x.constant is not None):
         node.constant = _guarded(node.constant)
     inputs = [jax.tree.map(_guarded, Value.of(x)) for x in arguments]
     values = _run(observer, program, dict(zip(program.inputs, inputs, strict=True)))
     pairs = zip(values, program.outputs, strict=True)
     counters = [value.data for value, node in pairs if not node.shape and node.has_type(jnp.integer)]
-    return [_export(*each, leaf.path, counters) for *each, leaf in zip(values, plan.exports, results, strict=True)]
+    return [_export(x, how, leaf.path, counters) for x, how, leaf in zip(values, plan.exports, results, strict=True)]
 
 
 def _guarded(x: Any) -> Any:
@@ -45,7 +40,7 @@ def _guarded(x: Any) -> Any:
 
 
 def _run(observer: Observer, program: Program, given: Mapping[Node, Value]) -> list[Value]:
-    values, widened = dict(given), {}
+    values, widened = dict(given), dict[Node, Value]()
     reads = [step.reads() for step in program.steps]
     last_reader = {node: index for index, nodes in enumerate([*reads, program.outputs]) for node in nodes}
     outer_names = source_info_util.current_name_stack()
@@ -59,9 +54,7 @@ def _run(observer: Observer, program: Program, given: Mapping[Node, Value]) -> l
             captured = {node: values[node] for node in reads[index][len(step.inputs) :]}
             op, rule = Op(step, observer, captured, functools.partial(_run, observer)), rule_for(step)
             if rule is None:
-                widened.update(
-                    {node: Value(read(node).wide) for node in dict.fromkeys(step.inputs) if node not in widened}
-                )
+                widened |= {x: Value(read(x).wide) for x in dict.fromkeys(step.inputs) if x not in widened}
             operands = [read(node) if rule else widened[node] for node in step.inputs]
             results = (rule or Op.as_written)(op, *operands)
             observer.computed(step, operands, results)

@@ -1,7 +1,5 @@
 """Loops, branches, rematerialization, and calls that carry shardings. Other calls are inlined by the trace."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -84,9 +82,8 @@ def _call_sharded(op: Op, values: Sequence[Value], wrap: Callable[[Any], Any]) -
     def body(*parts: tuple[Any, Any]) -> tuple[Any, ...]:
         return tuple(_wide(op.call(op.step.programs[0], *(Value(*part) for part in parts))))
 
-    return list(
-        map(Value, wrap(body)(*((x.data, x.scales) if x.has_scalar_scales else (x.wide, None) for x in values)))
-    )
+    operands = [(x.data, x.scales) if x.has_scalar_scales else (x.wide, None) for x in values]
+    return list(map(Value, wrap(body)(*operands)))
 
 
 def _shard_map(op: Op, *values: Value) -> list[Value]:
@@ -113,4 +110,4 @@ def _jit(op: Op, *values: Value) -> list[Value]:
     return _call_sharded(op, values, wrap)
 
 
-CALLS = {"scan": _scan, "while": _while, "cond": _cond, "remat2": _remat, "shard_map": _shard_map, "jit": _jit}
+CALLS: Any = {"scan": _scan, "while": _while, "cond": _cond, "remat2": _remat, "shard_map": _shard_map, "jit": _jit}

@@ -20,17 +20,12 @@ from ..program import Node, Program, Step
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Value:
-    """
-    Attributes:
-      scales: None if `data` is the array itself. Otherwise the array is float32: `data` times each of these. A product
-        has two, because their product can leave float32's range where its own values don't.
-      exact: for `report`, what a rounded operand was before.
-    """
+    """`data` times each of `scales`. A product has two, as their product can leave float32's range."""
 
     data: Any
-    scales: tuple[Any, ...] | None = None
+    scales: tuple[Any, ...] | None = None  # None if `data` is the array itself. Otherwise the array is float32.
     block_size: int | None = dataclasses.field(default=None, metadata={"static": True})
-    exact: Any = None
+    exact: Any = None  # for `report`, what a rounded operand was before
 
     @classmethod
     def of(cls, x: Any) -> Value:
@@ -96,7 +91,7 @@ class Op:
 
 def _default_precision(step: Step) -> Any:
     """The process-wide default, which the trace left out, still holds for what runs as written."""
-    name = jax.config.jax_default_matmul_precision
+    name = jax.default_matmul_precision.value
     if name in lax.DotAlgorithmPreset.__members__:
         return lax.DotAlgorithmPreset[name] if step.name == "dot_general" else None
     return name and (lax.Precision(name),) * 2

@@ -1,7 +1,5 @@
 """The rule for matmuls and convolutions. The plan has rounded their operands, unless those go in blocks."""
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any
@@ -39,7 +37,8 @@ def multiply(op: Op, *operands: Value) -> list[Value]:
     if choice.gives_weight_gradient and choice.result.bits == 16:  # all of them wait for the optimizer together
         result = result.holding(scheduling.pinned(scheduling.kept_rounded(result.data)))
 
-    exact = (_as_rounded(x)[0].astype(var.aval.dtype) for x, var in zip(operands, op.step.eqn.invars, strict=True))
+    avals: list[Any] = [var.aval for var in op.step.eqn.invars]
+    exact = (_as_rounded(x)[0].astype(aval.dtype) for x, aval in zip(operands, avals, strict=True))
     op.observer.multiplied(op.step, lambda: (op.bind(*exact)[0], result.wide))
     traced = op.step.outputs[0].aval.dtype
     return [result if traced == jnp.float32 else Value(result.wide.astype(traced))]

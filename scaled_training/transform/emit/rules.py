@@ -1,7 +1,5 @@
 """The rules for steps that round or move narrow data. They carry scales, and decide nothing."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any
@@ -35,9 +33,8 @@ def _measure(op: Op, x: Value) -> list[Value]:
 
 def _round(op: Op, x: Value, *scale: Value) -> list[Value]:
     exact, scales, format = x.float32, tuple(value.data for value in scale), op.step.choice
-    is_operand = op.params["role"] == "operand"  # the product reports it
     data = scaling.quantize(exact, format, *scales, may_exceed=op.params.get("again", False))
-    if is_operand:
+    if op.params["role"] == "operand":  # the product reports it
         return [Value(data, scales, exact=exact if op.observer.compares else None)]
     result = Value(scheduling.kept_rounded(data), scales)  # so that it crosses memory in this type
     op.observer.rounded(op.step, op.params["role"], format, lambda: (exact, result.wide, math.prod(scales)))
@@ -55,7 +52,7 @@ def _move(op: Op, x: Value, *others: Value) -> list[Value]:
     return [x.holding(data) for data in op.bind(x.data, *(value.wide for value in others))]
 
 
-def _narrowed(op: Op, x: Value, format: Format, bound: Callable[[jax.Array], jax.Array]) -> ScaledArray:
+def _narrowed(op: Op, x: Value, format: Format, bound: Callable[[Any], Any] = lambda own: own) -> ScaledArray:
     op.observer.measured(op.step)
     exact = x.float32
     result = ScaledArray(*scaling.narrow(exact, format, bound(measuring.measure(exact))))
@@ -67,10 +64,9 @@ def _collective(op: Op, x: Value) -> list[Value]:
     """Each device has a scale of its own, so the devices first agree on one that fits them all."""
     axes = op.params["axes"] if "axes" in op.params else op.params["axis_name"]
     axes = axes if isinstance(axes, tuple) else (axes,)
-    if any(isinstance(axis, int) for axis in axes):  # `vmap` turns a named axis into a positional one
-        return op.as_written(x)
-    terms = math.prod(lax.axis_size(axis) for axis in axes) if op.step.name in _SUMS else 1
-    if terms > _MOST_NARROW_TERMS:
+    is_named = not any(isinstance(axis, int) for axis in axes)  # `vmap` turns a named axis into a positional one
+    terms = math.prod(lax.axis_size(axis) for axis in axes) if is_named and op.step.name in _SUMS else 1
+    if not is_named or terms > _MOST_NARROW_TERMS:
         return op.as_written(x)
     agreed = _narrowed(op, x, op.step.choice, lambda own: jnp.minimum(lax.pmax(own, axes) * terms, FLOAT32_MAX))
     return [Value(op.bind(agreed.data)[0], (agreed.scale,))]
@@ -81,9 +77,7 @@ def _custom(op: Op, *values: Value) -> list[Value]:
         return op.as_written(*values)
     pairs = zip(values, op.step.choice, strict=True)
     rule: Any = RULES[op.step.name]
-    results = rule(
-        *(_narrowed(op, x, format, lambda own: own) if format else x.wide for x, format in pairs), **op.params
-    )
+    results = rule(*(_narrowed(op, x, format) if format else x.wide for x, format in pairs), **op.params)
     results = results if op.step.eqn.primitive.multiple_results else [results]
     return [_from_user(op.step, result, node) for result, node in zip(results, op.step.outputs, strict=True)]
 
@@ -128,7 +122,7 @@ def _scatter_add(op: Op, *values: Value) -> list[Value]:
         return [Value(*op.bind(operand, indices, updates))]
     index, update = (jnp.reshape(x, (*operand.shape[:-1], 1)) for x in (indices, updates))
     sharding = jax.typeof(operand).sharding if any(explicit_spec(operand)) else None
-    is_target = lax.broadcasted_iota(jnp.int32, operand.shape, len(rows), out_sharding=sharding) == index.astype(jnp.int32)
+    is_target = index.astype(int) == lax.broadcasted_iota(int, operand.shape, len(rows), out_sharding=sharding)
     return [Value(jnp.where(is_target, operand + update, operand))]
 
 
@@ -137,16 +131,9 @@ def _without_rule(op: Op, *values: Value) -> list[Value]:
     return op.as_written(*values)
 
 
-_BY_NAME = {
-    MEASURE: _measure,
-    ROUND: _round,
-    KEEP: _keep,
-    markers.store_p.name: _store,
-    scheduling.after_p.name: _after,
-    scheduling.behind_p.name: _behind,
-    "scatter-add": _scatter_add,
-}
-_BY_FAMILY = {Family.CUSTOM: _custom, Family.COLLECTIVES: _collective}
+_BY_NAME: dict[str, Any] = {MEASURE: _measure, ROUND: _round, KEEP: _keep, "scatter-add": _scatter_add}
+_BY_NAME |= {markers.store_p.name: _store, scheduling.after_p.name: _after, scheduling.behind_p.name: _behind}
+_BY_FAMILY: dict[Family | None, Any] = {Family.CUSTOM: _custom, Family.COLLECTIVES: _collective}
 
 
 def rule_for(step: Step) -> Callable[..., list[Value]] | None:

@@ -1,9 +1,6 @@
 """The second pass: what each value is, where it comes from and what it feeds. Labels follow the flow of data."""
 
-from __future__ import annotations
-
 import dataclasses
-from collections.abc import Sequence
 
 import jax.numpy as jnp
 
@@ -21,43 +18,28 @@ from .state import Versions
 
 @dataclasses.dataclass(frozen=True)
 class Role:
-    """What a step works for.
-
-    Attributes:
-      policy: the policy in force.
-      chosen_by: `"override"` or `"scope"` if the user named the policy for this step, and otherwise empty.
-      need: for a product, what it or its forward twin feeds.
-    """
+    """What a step works for."""
 
     policy: Policy
-    chosen_by: str
+    chosen_by: str  # "override" or "scope" if the user named the policy for this step, and otherwise empty
     parameter: Path
     module: Path
-    need: Need = Need.NOTHING
+    need: Need = Need.NOTHING  # for a product, what it or its forward twin feeds
     gives_weight_gradient: bool = False
 
 
 class Labels:
-    """
-    Attributes:
-      derived: the values that depend on a `ScaledArray` or a product.
-      anchors: the values that aren't worth computing twice.
-      plain_sums: sums with a plain array of the user's in them, whose range and precision are the user's to choose.
-      returned: results, and what only moves on its way to one.
-    """
-
-    def __init__(
-        self, program: Program, arguments: Sequence[Leaf], results: Sequence[Leaf], policy: Policy, carry: bool
-    ) -> None:
-        self.policy, self.arguments, self.results = policy, arguments, results
+    def __init__(self, program: Program, arguments: list[Leaf], results: list[Leaf], policy: Policy, carry: bool):
         flow, given = Flow(program), dict(zip(program.inputs, arguments, strict=True))
+        self.flow, self.policy, self.arguments, self.results = flow, policy, arguments, results
         self._check_overrides(flow)
-        self.flow = flow
         self.gradients = values.find_gradients(flow)
+        # Not worth computing twice.
         self.anchors = values.find_streams(flow, self.gradients) | values.find_costly_operands(flow)
         self.stored = values.find_stored(flow, {node: leaf.stored for node, leaf in given.items() if leaf.stored})
         self.scaled = values.find_scaled(flow, self.stored)
         self.derived = flow.downstream([*self.stored, *(step.outputs[0] for step in flow.products)])
+        # The range and precision of a plain argument, and so of a sum with one in it, are the user's to choose.
         plain = [node for node, leaf in given.items() if not (leaf.stored or leaf.is_parameter) and node.size > 1]
         self.plain_sums = flow.downstream(plain, lambda step, _: is_move(step) or step.name in SUMS)
         self.returned = flow.upstream(program.outputs, lambda step, x: is_move(step) and x.has_type(jnp.floating))
@@ -75,9 +57,7 @@ class Labels:
         if not twins:
             return [self._role(step, step, self._need(step))]
         return [
-            self._role(
-                step, twin.step, max(self._need(twin.step), self._need(step)), twin.operand in self.weights
-            )
+            self._role(step, twin.step, max(self._need(twin.step), self._need(step)), twin.operand in self.weights)
             for twin in twins
         ]
 

@@ -1,7 +1,5 @@
 """A program and all its sub-programs as one graph, so that a label crosses loops, branches and checkpoints."""
 
-from __future__ import annotations
-
 import collections
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -31,9 +29,8 @@ class Flow:
 
     def upstream(self, seeds: Iterable[Node], passes: Passes) -> set[Node]:
         """The seeds, and the float values that reach them where `passes(step, operand)`."""
-        return _reach(
-            seeds, lambda y: [x for x in self.maker[y].inputs if passes(self.maker[y], x)] if y in self.maker else []
-        )
+        maker = self.maker
+        return _reach(seeds, lambda y: [x for x in maker[y].inputs if passes(maker[y], x)] if y in maker else [])
 
     def downstream(self, seeds: Iterable[Node], passes: Passes = lambda *_: True) -> set[Node]:
         return _reach(seeds, lambda x: [y for step in self.readers[x] if passes(step, x) for y in step.outputs])

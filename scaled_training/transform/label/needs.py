@@ -1,7 +1,5 @@
 """What each value feeds, and so how much rounding it can bear."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Collection, Iterator, Sequence
 
@@ -13,7 +11,7 @@ from ..registry import SUMS, Family, family_of
 from .flow import CARRY, Flow, is_move, is_product
 
 _PERIODIC = ("sin", "cos", "tan", "sinpi", "cospi", "tanpi")
-_EXPONENTIALS = ("exp", "exp2")
+_EXPONENTIALS, _RUNNING = ("exp", "exp2"), "cumlogsumexp"
 
 
 class Need(enum.IntEnum):
@@ -28,12 +26,6 @@ class Need(enum.IntEnum):
 
 
 class Needs:
-    """
-    Attributes:
-      fragile: values whose small entries, or small differences, decide a result.
-      exact: those, and values that go into a loop's carry or are fed back, where small changes have to add up.
-    """
-
     def __init__(self, flow: Flow, fed_back: Sequence[Node], gradients: Collection[Node]) -> None:
         self._flow, self._gradients = flow, gradients
         forward = [step for step in flow.steps if not step.place.is_backward]
@@ -43,14 +35,12 @@ class Needs:
         self._feeds = {
             Need.ANGLE: self._angles([step.inputs[0] for step in forward if _is_periodic(step)]),
             Need.RANKING: self._behind([x for step in forward if family_of(step) is Family.RANKS for x in _keys(step)]),
-            Need.SOFTMAX: self._behind(
-                [s.inputs[0] for s in forward if s.name == "cumlogsumexp"] + [s.inputs[0] for s in softmaxes]
-            ),
+            Need.SOFTMAX: self._behind([s.inputs[0] for s in softmaxes + [s for s in forward if s.name == _RUNNING]]),
         }
-        sensitive = flow.upstream(
-            (x for step in flow.steps for x in self._sensitive_operands(step)), self._keeps_entries
-        )
-        self.fragile = sensitive.union(*self._feeds.values())
+        # Values whose small entries, or small differences, decide a result.
+        sensitive = [x for step in flow.steps for x in self._sensitive_operands(step)]
+        self.fragile = flow.upstream(sensitive, self._keeps_entries).union(*self._feeds.values())
+        # In a loop's carry, or a result that is fed back, small changes have to add up too.
         carries = [step.inputs[1] for step in flow.steps if step.name == CARRY]
         self.exact = self.fragile | flow.upstream([*fed_back, *carries], self._keeps_entries)
 
@@ -89,14 +79,9 @@ class Needs:
             operands = [] if step.outputs[0].has_type(jnp.inexact) else operands
         elif family is Family.COMPARES:
             operands = operands if len(operands) == 2 and not any(x.is_literal for x in operands) else []
-        elif is_product(step):
-            operands = []
         elif family not in (Family.SENSITIVE, Family.WIDE, None) or is_move(step):
-            operands = (
-                operands
-                if step.name in ("sqrt", "cbrt") or (step.name == "integer_pow" and step.params["y"] < 0)
-                else []
-            )
+            is_root = step.name in ("sqrt", "cbrt") or (step.name == "integer_pow" and step.params["y"] < 0)
+            operands = operands if is_root else []
         return (x for x in operands if step.place.is_backward or x not in self._gradients)
 
 

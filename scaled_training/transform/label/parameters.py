@@ -3,10 +3,8 @@
 NNX puts no module names on the name stack, so there a parameter's path is a matmul's only name.
 """
 
-from __future__ import annotations
-
 import collections
-import os.path
+import itertools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -27,14 +25,6 @@ class Twin(NamedTuple):
 
 
 class Owners:
-    """
-    Attributes:
-      leaves: for a node, the named or differentiated arguments that it is a version of: transposed, sliced, normalized.
-      modules: for a product of two activations, the path that the layers which made them share.
-      copies: for a forward product, itself and its recomputations.
-      twins: for a backward product, its twin; several where the program doesn't tell them apart.
-    """
-
     def __init__(self, flow: Flow, arguments: Mapping[Node, Leaf], results: Mapping[Node, Leaf]) -> None:
         self._flow, self._results = flow, results
         self.leaves = _versions(flow, arguments)
@@ -46,7 +36,7 @@ class Owners:
             alike[self._number(step.outputs[0])].append(step)
             for shared, other in (step.inputs, step.inputs[::-1]):
                 self._readers[self._number(shared)].append(Twin(step, other))
-        self.copies = {step: group for group in alike.values() for step in group}
+        self.copies = {step: group for group in alike.values() for step in group}  # a product and its recomputations
         self.twins = {step: self._twins(step) for step in flow.products if step.place.is_backward}
 
     def read_by(self, step: Step) -> list[Leaf]:
@@ -101,10 +91,11 @@ class Owners:
 
 
 def _common_start(*paths: Path) -> Path:
-    return tuple(os.path.commonprefix(paths))
+    return tuple(keys[0] for keys in itertools.takewhile(lambda keys: len(set(keys)) == 1, zip(*paths, strict=False)))
 
 
 def _versions(flow: Flow, arguments: Mapping[Node, Leaf]) -> dict[Node, tuple[Leaf, ...]]:
+    """The named or differentiated arguments that each node is a version of: transposed, sliced, normalized."""
     leaves: dict[Node, tuple[Leaf, ...]] = {
         node: (leaf,)
         for node, leaf in arguments.items()

@@ -3,8 +3,6 @@
 Rounded to nearest like any other result, one would never move: each call's small change would be lost.
 """
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Callable, Mapping, Sequence
 
@@ -19,15 +17,11 @@ Sources = Mapping[Node, set[int]]
 
 
 class Versions:
-    """
-    Attributes:
-      of_states: for a result in a state, the argument in the same slot of the state that it comes from.
-      carried: for another result, the argument that it updates, or None if other results have taken those.
-    """
-
     def __init__(self, flow: Flow, program: Program, arguments: Sequence[Leaf], results: Sequence[Leaf], carry: bool):
         self._flow, self._program, self._arguments, self._results = flow, program, arguments, results
+        # For a result in a state, the argument in the same slot of the state that it comes from.
         self.of_states = self._match_states() if any(leaf.slot for leaf in results) else {}
+        # For another result, the argument that it updates, or None if other results have taken those.
         self.carried = self._find_carried() if carry else {}
 
     def _sources(self, indices: Sequence[int], passes: Callable[[Step, Node], bool]) -> Sources:
@@ -54,19 +48,16 @@ class Versions:
         # An NNX model's variables are one state, and one of them may be replaced outright.
         only = collections.Counter(slot for _, slot in slots)
         lone = {slot: index for (_, slot), index in slots.items() if only[slot] == 1}
-        matches = {}
+        matches, stored_anew = {}, {s.outputs[0] for s in self._flow.steps if family_of(s) is Family.MARKERS}
         for index, leaf in enumerate(self._results):
             if leaf.slot and votes[leaf.state]:
                 matches[index] = slots.get((votes[leaf.state].most_common(1)[0][0], leaf.slot))
-            elif leaf.slot and not self._is_stored_anew(self._program.outputs[index]):
+            elif leaf.slot and self._program.outputs[index] not in stored_anew:
                 matches[index] = lone.get(leaf.slot)
         return {result: argument for result, argument in matches.items() if argument is not None}
 
-    def _is_stored_anew(self, node: Node) -> bool:
-        return node in self._flow.maker and family_of(self._flow.maker[node]) is Family.MARKERS
-
     def _find_carried(self) -> dict[int, int | None]:
-        """A result may update any argument that it is computed from, that has its shape, and whose path its own ends in.
+        """A result may update an argument that it is computed from, that has its shape, and whose path ends its own.
 
         A bare array counts only beside a state: elsewhere `x + y` is no update of x.
         """
@@ -101,11 +92,10 @@ class Versions:
 
     def is_activation(self, argument: int, result: int) -> bool:
         """Whether the argument goes through a layer on its way to the result, as x does in `x + x @ w`."""
-        reached = self._flow.downstream([self._program.inputs[argument]], lambda step, _: not step.place.is_backward)
-        products = [step.outputs[0] for step in self._flow.products if step.outputs[0] in reached]
-        return self._program.outputs[result] in self._flow.downstream(
-            products, lambda step, x: x.size > 1 and not step.place.is_backward
-        )
+        flow, program = self._flow, self._program
+        reached = flow.downstream([program.inputs[argument]], lambda step, _: not step.place.is_backward)
+        products = [step.outputs[0] for step in flow.products if step.outputs[0] in reached]
+        return program.outputs[result] in flow.downstream(products, lambda s, x: x.size > 1 and not s.place.is_backward)
 
 
 def _is_forward(step: Step, _: Node) -> bool:

@@ -1,7 +1,5 @@
 """What each value is: a gradient, a residual stream, fit for one scale, or still as it was stored."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import jax.numpy as jnp
@@ -12,9 +10,8 @@ from ..program import Node, Step
 from ..registry import SUMS, Family, family_of
 from .flow import CARRY, PASS, SLICE, Flow, is_entrywise, is_move, is_product, keeps_values
 
-_RESHAPING = frozenset(
-    ["broadcast_in_dim", "dynamic_slice", "gather", "reshape", "rev", "slice", "split", "squeeze", "tile", "transpose", "unstack"]
-)
+_SLICING = (SLICE, "dynamic_slice", "gather", "slice", "split", "unstack")
+_RESHAPING = (*_SLICING, "broadcast_in_dim", "reshape", "rev", "squeeze", "tile", "transpose")
 
 
 def find_gradients(flow: Flow) -> set[Node]:
@@ -35,10 +32,10 @@ def find_streams(flow: Flow, gradients: set[Node]) -> set[Node]:
     for step in flow.steps:
         depths = [depth.get(x, 0) for x in step.inputs if x in gradients or not step.place.is_backward]
         depth.update(dict.fromkeys(step.outputs, max(depths, default=0) + is_product(step)))
-        if step.name in SUMS and step.inputs[0].shape == step.inputs[1].shape:
-            if len(set(depths)) == 2 or not partial.isdisjoint(step.inputs):
-                goes_on = [reader.name in SUMS for reader in flow.readers[step.outputs[0]]] == [True]
-                (partial if goes_on else streams).add(step.outputs[0])
+        is_sum = step.name in SUMS and step.inputs[0].shape == step.inputs[1].shape
+        if is_sum and (len(set(depths)) == 2 or not partial.isdisjoint(step.inputs)):
+            goes_on = [reader.name in SUMS for reader in flow.readers[step.outputs[0]]] == [True]
+            (partial if goes_on else streams).add(step.outputs[0])
     return streams
 
 
@@ -80,7 +77,7 @@ def find_stored(flow: Flow, arguments: Mapping[Node, Format]) -> dict[Node, Form
     for step in flow.steps:
         if step.name == store_p.name:
             formats = {step.params["format"] or stored.get(step.inputs[1])}
-        elif keeps_values(step) and step.name != SLICE and step.name not in _RESHAPING:
+        elif keeps_values(step) and step.name not in _RESHAPING:
             formats = {stored.get(node) for node in (step.inputs if step.name == PASS else step.inputs[:1])}
         else:
             continue

@@ -1,7 +1,5 @@
 """The third pass: every decision, as plain data. It holds no arrays, so it is tested and printed without compiling."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from ..label import Labels
@@ -14,16 +12,9 @@ from .saving import Kept, plan_loops, plan_saving
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """
-    Attributes:
-      program: the traced one, with its measuring, rounding and recomputation as steps, and each step's formats.
-      kept: the values that wait for the backward pass.
-      exports: how each result leaves.
-    """
-
-    program: Program
-    kept: list[Kept]
-    exports: list[Export]
+    program: Program  # the traced one, with its measuring, rounding and recomputation as steps, and each step's formats
+    kept: list[Kept]  # the values that wait for the backward pass
+    exports: list[Export]  # how each result leaves
 
 
 def make_plan(program: Program, labels: Labels, scaled_results: bool) -> Plan:

@@ -1,9 +1,5 @@
 """The cheapest set of values that separates two parts of a graph."""
 
-from __future__ import annotations
-
-from collections.abc import Collection, Mapping, Sequence
-
 import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
@@ -13,13 +9,8 @@ from ..program import Node
 _UNCUTTABLE = 2**30  # SciPy's capacities are 32-bit
 
 
-def minimum_cut(
-    costs: Mapping[Node, int], made_from: Mapping[Node, Sequence[Node]], needed: Collection[Node]
-) -> set[Node]:
-    """The nodes to keep, so that all the needed ones can be made from them. One that isn't in `made_from` can't be made.
-
-    Among cuts of one cost, this is the one that leaves least to recompute.
-    """
+def minimum_cut(costs: dict[Node, int], made_from: dict[Node, list[Node]], needed: list[Node]) -> set[Node]:
+    """The nodes to keep, to make the needed ones from. Among cuts of one cost, it leaves least to recompute."""
     entry = {node: 2 + 2 * index for index, node in enumerate(costs)}  # a node is an edge, from `entry` to `entry + 1`
     source, sink, unit = 0, 1, 1 + 2 * sum(costs.values()) // _UNCUTTABLE
     edges = {(entry[node], entry[node] + 1): -(-cost // unit) for node, cost in costs.items()}

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from ...core.formats import Format
-from ..program import Node, Program, Step
+from ..program import Node, Step
 
 MEASURE = "(measure)"  # x -> the scale that fits it into the step's `choice`
 ROUND = "(round)"  # x, and its scale if the format has one -> x in that format
@@ -37,18 +37,10 @@ class Held:
 
 @dataclasses.dataclass
 class Draft:
-    """
-    Attributes:
-      held: the nodes that are not held in their traced type.
-      copies: the format that a node may be kept in for the backward pass, if it bears one.
-      anchors: the nodes that are never recomputed.
-      loops: each forward scan, with the backward scan whose body reads the nodes of its body directly.
-    """
-
-    held: dict[Node, Held] = dataclasses.field(default_factory=dict)
-    copies: dict[Node, Format] = dataclasses.field(default_factory=dict)
-    anchors: set[Node] = dataclasses.field(default_factory=set)
-    loops: list[tuple[Step, Step]] = dataclasses.field(default_factory=list)
+    held: dict[Node, Held]  # the nodes that are not held in their traced type
+    copies: dict[Node, Format] = dataclasses.field(default_factory=dict)  # the format that a node may be kept in
+    anchors: set[Node] = dataclasses.field(default_factory=set)  # never recomputed
+    loops: list[tuple[Step, Step]] = dataclasses.field(default_factory=list)  # each forward scan, with its backward one
 
     def like(self, node: Node, held: Held | None = None, aval: object = None) -> Node:
         new = Node(aval or node.aval)
@@ -70,7 +62,3 @@ class Draft:
         format = format or (self.held[node].format if node in self.held else None)
         itemsize = format.dtype.itemsize if format else getattr(getattr(node.aval, "dtype", None), "itemsize", 0)
         return math.prod(node.shape) * itemsize
-
-
-def own_nodes(program: Program) -> list[Node]:
-    return [*program.inputs, *(node for step in program.steps for node in step.outputs)]

@@ -1,7 +1,5 @@
 """The formats of each product, and of what lies between products."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import jax.numpy as jnp

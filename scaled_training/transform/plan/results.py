@@ -1,7 +1,5 @@
 """The format that each result leaves in."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 
@@ -39,9 +37,8 @@ def plan_result(labels: Labels, index: int, node: Node, scaled_results: bool) ->
             return Export(Rounding.STORED, stored)
         # Nothing but its shape makes a bare array a version of an argument, and that is no ground for losing bits.
         if leaf.slot or not versions.is_activation(argument, index):
-            return Export(
-                Rounding.STOCHASTIC, leaf.stored if leaf.slot or leaf.path or leaf.stored.bits > 8 else activations
-            )
+            keeps_format = leaf.slot or leaf.path or leaf.stored.bits > 8
+            return Export(Rounding.STOCHASTIC, leaf.stored if keeps_format else activations)
     if scaled_results and stored:
         return Export(Rounding.STORED, stored)
     if scaled_results and node in labels.derived and node.shape and node.has_type(jnp.float32):

@@ -1,7 +1,5 @@
 """Writes the program out again with every rounding as a step. An operand is rounded once, for all its uses."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 
@@ -83,14 +81,15 @@ class Rounder:
 
     def _allow_copy(self, node: Node, role: Role) -> None:
         format, held = between_products(role.policy), self._draft.held.get(node, Held(FLOAT32))
-        if _is_tensor(node, self._inexact) and node not in self._labels.needs.fragile and format.bits < held.format.bits:
+        bears_it = _is_tensor(node, self._inexact) and node not in self._labels.needs.fragile
+        if bears_it and format.bits < held.format.bits:
             self._draft.copies.setdefault(node, format)
 
     def _plan_anchor(self, step: Step, role: Role) -> list[Step]:
         """It has to cross memory. It does so in bfloat16, unless that could lose a change."""
-        (node,), labels = step.outputs, self._labels
+        (node, *others), labels = step.outputs, self._labels
         self._draft.anchors.add(node)
-        is_exact = node in labels.needs.exact or node in labels.plain_sums or node in labels.returned
+        is_exact = others or node in labels.needs.exact or node in labels.plain_sums or node in labels.returned
         if is_exact or between_products(role.policy) != BFLOAT16 or not _is_tensor(node, self._inexact):
             self._allow_copy(node, role)
             return [step]
@@ -140,9 +139,8 @@ class Rounder:
         slices = list(zip(backward.inputs, backward.programs[0].inputs, strict=True))[carries:]
         forward = next((self._stacks[x][0] for x, _ in slices if x in self._stacks), None)
         if forward is not None:
-            shared = dict(
-                list(zip(forward.inputs, forward.programs[0].inputs, strict=True))[forward.params["carries"] :]
-            )
+            operands = list(zip(forward.inputs, forward.programs[0].inputs, strict=True))
+            shared = dict(operands[forward.params["carries"] :])
             shared |= {stacked: node for stacked, (step, node) in self._stacks.items() if step is forward}
             self._aliases.update({node: shared[x] for x, node in slices if x in shared})
         return forward

@@ -1,7 +1,5 @@
 """Chooses what the forward pass keeps for the backward one. The rest is recomputed where it is read."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Iterable
@@ -13,7 +11,7 @@ from ..label.needs import Need
 from ..program import Node, Program, Step
 from ..registry import Family, family_of
 from .cut import minimum_cut
-from .draft import KEEP, ROUND, Draft, own_nodes
+from .draft import KEEP, ROUND, Draft
 from .formats import Choice
 
 _CHEAP = (Family.MOVES, Family.SELECTS, Family.ARITHMETIC, Family.SMOOTH, Family.SENSITIVE, Family.COMPARES)
@@ -66,14 +64,13 @@ class _Forward:
         for step in sorted(missing, key=self._order.__getitem__):
             params = {**step.params, "again": True} if step.name == ROUND else step.params
             steps.append(step.reading(known).replace(params=params, outputs=list(map(self._draft.like, step.outputs))))
-            known.update(
-                {old: new for old, new in zip(step.outputs, steps[-1].outputs, strict=True) if old not in known}
-            )
+            for old, new in zip(step.outputs, steps[-1].outputs, strict=True):
+                known.setdefault(old, new)
         return steps
 
 
 def _find_cheap(draft: Draft, steps: list[Step], again: float) -> set[Node]:
-    """What may be recomputed: entrywise steps, and attention's scores if they are `again` times their operands' size."""
+    """What may be recomputed: entrywise steps, and attention's scores if over `again` times their operands' size."""
     cheap: set[Node] = set()
     one_kernel: set[Node] = set()
     for step in (step for step in steps if step.place.is_differentiated and not step.eqn.effects):
@@ -97,7 +94,7 @@ def plan_loops(draft: Draft) -> None:
         before = _Forward(draft, first.steps, needed, first.inputs[:carries], again=0)
         stacks = dict(list(zip(first.inputs, forward.inputs, strict=True))[carries:])
         known = {}
-        for node in [*stacks, *(node for node in own_nodes(first) if node in before.kept)]:
+        for node in [*stacks, *(node for node in (*first.inputs, *before.makers) if node in before.kept)]:
             copy = node if node in stacks else before.copy(node, before.makers.get(node, forward), first.steps)
             if node not in stacks:
                 shape, held = (forward.params["length"], *node.shape), draft.held.get(copy)
@@ -114,12 +111,8 @@ def plan_loops(draft: Draft) -> None:
 
 def plan_saving(program: Program, draft: Draft, is_backward: bool = False) -> list[Kept]:
     """Rewrites a program and those inside it. Returns what they keep, apart from what a backward step holds briefly."""
-    inner = [
-        kept
-        for step in program.steps
-        for each in step.programs
-        for kept in plan_saving(each, draft, is_backward or step.place.is_backward)
-    ]
+    calls = [(each, is_backward or step.place.is_backward) for step in program.steps for each in step.programs]
+    inner = [kept for each, in_backward in calls for kept in plan_saving(each, draft, in_backward)]
     needed = [node for step in program.steps if step.place.is_backward for node in step.reads()]
     forward = [step for step in program.steps if not step.place.is_backward]
     before = _Forward(draft, forward, needed, [], again=math.inf if is_backward else 1)
