@@ -41,7 +41,7 @@ def matmul(product: Product, a: jax.Array, b: jax.Array, dtype: Any, numbers: An
     return lax.platform_dependent(a, b, cpu=on_cpu, default=native)
 
 
-def convolve(product: Product, a: jax.Array, b: jax.Array, dtype: Any, numbers: Any, has_kernel: bool) -> list[Any]:
+def convolve(product: Product, a: jax.Array, b: jax.Array, dtype: Any, numbers: Any, is_forward: bool) -> list[Any]:
     """The result's data, and any scale that it has beyond its operands'.
 
     A convolution has one type for its operands and its result, or it runs in float32. bfloat16 holds 8-bit values.
@@ -49,10 +49,10 @@ def convolve(product: Product, a: jax.Array, b: jax.Array, dtype: Any, numbers: 
     if a.dtype.itemsize == 1:
         a, b = (rounding.decode(x).astype(jnp.bfloat16) for x in (a, b))
     if dtype != jnp.float16:
-        return [scheduling.pinned(product(a, b, dtype))]
+        return [product(a, b, dtype)]
     # Float16 data is below 2^16. To keep any sum of products there too, the operands give up range, a kernel first.
     room = 15 - math.ceil(math.log2(math.prod(b.shape[axis] for axis in numbers.rhs_spec[1:])))
-    lhs_room = max(room, room // 2) if has_kernel else room // 2
+    lhs_room = max(room, room // 2) if is_forward else room // 2
     shifts = [np.float32(2.0 ** (14 - bits)) for bits in (lhs_room, room - lhs_room)]
     a, b = ((x.astype(jnp.float32) / shift).astype(jnp.float16) for x, shift in zip((a, b), shifts, strict=True))
-    return [scheduling.pinned(product(a, b, dtype)), shifts[0] * shifts[1]]
+    return [product(a, b, dtype), shifts[0] * shifts[1]]

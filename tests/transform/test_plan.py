@@ -172,7 +172,9 @@ def transformer_plan(policy):
     return st.plan(jax.grad(loss), policy)(scaled(params), TOKENS)
 
 
-@pytest.mark.parametrize(("policy", "size"), [("fp32", 0), ("fp16", 0), ("bf16", 0), ("fp8", 0), ("mxfp8", 0)])
+@pytest.mark.parametrize(
+    ("policy", "size"), [("fp32", 48384), ("fp16", 27920), ("bf16", 26432), ("fp8", 23392), ("mxfp8", 26432)]
+)
 def test_the_bytes_that_a_small_transformer_keeps(policy, size):
     params, loss = classification(Transformer(), TOKENS)
     assert transformer_plan(policy).kept_bytes == size

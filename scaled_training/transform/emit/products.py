@@ -36,6 +36,8 @@ def multiply(op: Op, *operands: Value) -> list[Value]:
         result = Value(data, scaling.two_factors(*lhs.scales or (), *rhs.scales or (), *scales))
     if choice.gives_weight_gradient and choice.result.bits == 16:  # all of them wait for the optimizer together
         result = result.holding(scheduling.pinned(scheduling.kept_rounded(result.data)))
+    elif op.step.name != "dot_general" and not op.step.place.is_backward:  # or a CPU keeps the float32 original
+        result = result.holding(scheduling.pinned(result.data))
 
     avals: list[Any] = [var.aval for var in op.step.eqn.invars]
     exact = (_as_rounded(x)[0].astype(aval.dtype) for x, aval in zip(operands, avals, strict=True))
@@ -61,6 +63,6 @@ def _in_blocks(op: Op, a: jax.Array, b: jax.Array) -> jax.Array:
         return blocks
 
     if op.step.name != "dot_general":
-        return scheduling.pinned(_product(op, *microscaling.convolution_operands(a, b, round, op.params), dtype))
+        return _product(op, *microscaling.convolution_operands(a, b, round, op.params), dtype)
     result = op.step.eqn.outvars[0].aval.update(dtype=dtype)
     return op.permuted(microscaling.matmul(a, b, round, op.params["dimension_numbers"], formats, result))
