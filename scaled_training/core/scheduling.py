@@ -21,6 +21,7 @@ from .mesh import explicit_spec, varying_axes
 
 # Smaller tensors aren't worth a hint.
 LARGE = 1 << 16
+_NARROW_TYPES = (jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn, jnp.float8_e5m2)
 
 
 def _same(x: jax.Array, *_: Any) -> jax.Array:
@@ -42,28 +43,23 @@ def _hint(name: str, default: Callable[..., jax.Array] = _same, **platforms: Cal
 
 
 def _as_bits(x: jax.Array) -> jax.Array:
-    unsigned = jnp.dtype(f"uint{8 * x.dtype.itemsize}")
-    return x.astype(unsigned) if x.dtype == bool else lax.bitcast_convert_type(x, unsigned)
-
-
-def _from_bits(bits: jax.Array, dtype: Any) -> jax.Array:
-    return bits.astype(bool) if dtype == jnp.bool_ else lax.bitcast_convert_type(bits, dtype)
+    return lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
 
 
 def _divide_by_one(x: jax.Array) -> jax.Array:
     # XLA never copies a division. It can't see that this one is by 1; LLVM can, and removes it.
     bits = _as_bits(x)
-    return _from_bits(lax.div(bits, (bits | 1).astype(bool).astype(bits.dtype)), x.dtype)
+    return lax.bitcast_convert_type(lax.div(bits, (bits | 1).astype(bool).astype(bits.dtype)), x.dtype)
 
 
 def _wait(x: jax.Array, other: jax.Array) -> jax.Array:
     # Nor can it see that this is never true. It would widen narrow floats only to choose between them.
     never = _as_bits(other[(0,) * other.ndim]) | 1 == 0
-    return _from_bits(jnp.where(never, 0, _as_bits(x)), x.dtype)
+    return lax.bitcast_convert_type(jnp.where(never, 0, _as_bits(x)), x.dtype)
 
 
 def _hold(*arrays: jax.Array) -> list[jax.Array]:
-    return [_divide_by_one(x) if x.dtype.itemsize <= 2 and x.size > LARGE else x for x in arrays]
+    return [_divide_by_one(x) if x.size > LARGE and x.dtype in _NARROW_TYPES else x for x in arrays]
 
 
 pin_p = _hint("pin", cpu=_divide_by_one)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -33,8 +33,7 @@ class _Variables:
         self.by_path = by_path
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
-        children = [(_Key(path), x) for path, x in self.by_path.items()]
-        return children, tuple(self.by_path)
+        return [(_Key(path), x) for path, x in self.by_path.items()], tuple(self.by_path)
 
     @classmethod
     def tree_unflatten(cls, paths: Any, children: Any) -> _Variables:
@@ -49,12 +48,7 @@ def has_objects(tree: Any) -> bool:
     return any(map(_is_object, jax.tree.leaves(tree, is_leaf=_is_object)))
 
 
-def call_with_objects(
-    run: Callable[[Callable[..., Any], Any, Any], Any],
-    fn: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-) -> Any:
+def call_with_objects(run: Callable[..., Any], fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Calls `run(fn, args, kwargs)` on the objects' variables, then writes back the ones that `fn` changed."""
     leaves, treedef = jax.tree.flatten((args, kwargs), is_leaf=_is_object)
     objects = [leaf for leaf in leaves if _is_object(leaf)]

@@ -45,9 +45,7 @@ def flatten(jaxpr: Any, outer_names: str = "", captured: Sequence[Node] = ()) ->
     return Program(inputs, _fold_transposes(steps, outputs), outputs)
 
 
-def _inline(
-    closed: Any, inputs: Sequence[Node], stack: Any, outer_names: str, callers: tuple[JaxprEqn, ...], steps: list[Step]
-) -> list[Node]:
+def _inline(closed: Any, inputs: list[Node], stack: Any, outer_names: str, callers: Any, steps: Any) -> list[Node]:
     jaxpr, consts = open_jaxpr(closed)
     nodes = {var: Node(var.aval, const) for var, const in zip(jaxpr.constvars, consts, strict=True)}
     nodes.update(zip(jaxpr.invars, inputs, strict=True))

@@ -171,6 +171,8 @@ def test_a_new_optimizer_state_keeps_its_own_format():
         (lambda state, x: x + x @ state.params["w"], lambda x: x),
         (lambda state, x: x * state.params["w"] + 1e-2, lambda x: x),
         (lambda state, batch: {"x": batch["x"] + jnp.tanh(batch["x"] @ state.params["w"])}, lambda x: {"x": x}),
+        (lambda state, batch: {"x": batch["x"] + jnp.ones((32, 32)) @ state.params["w"]}, lambda x: {"x": x}),
+        (lambda state, batch: {"x": jax.nn.softmax(batch["x"])}, lambda x: {"x": x}),
     ],
 )
 def test_an_8_bit_input_does_not_narrow_a_result(fn, hold):
@@ -178,3 +180,17 @@ def test_an_8_bit_input_does_not_narrow_a_result(fn, hold):
     got = jax.jit(st.autoscale(fn))(state, x)
     assert [leaf.dtype for leaf in jax.tree.leaves(got)] == [jnp.float16, jnp.float32]
     assert worst_error(got, fn(*st.asarray((state, x)))) < 2e-3
+
+
+def test_an_update_that_goes_through_a_matmul_is_not_rounded_away():
+    x, start = normal(0, 16, 16), scaled({"w": normal(1, 16, 16)})
+
+    def descend(step, params):
+        return jax.lax.scan(lambda params, _: (step(params), None), params, length=200)[0]["w"]
+
+    def step(params):
+        return {"w": params["w"] - 2e-6 * x.T @ (x @ params["w"])}
+
+    got, want = values(descend(st.autoscale(step), start)), descend(step, values(start))
+    moved, wanted = got - values(start)["w"], want - values(start)["w"]
+    assert np.vdot(moved, wanted) / np.vdot(wanted, wanted) == pytest.approx(1, abs=0.1)

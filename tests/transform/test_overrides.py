@@ -126,3 +126,23 @@ def test_a_frozen_sibling_does_not_take_an_override(pattern, gradient, name, ord
     assert operand_types(st.grad(loss, policy=policy), *apart)[-1] == gradient
     assert operand_types(st.autoscale(jax.grad(loss), policy=policy), *apart)[-1] == gradient
     assert operand_types(st.grad(stopped, policy=policy), params)[-1] == gradient
+
+
+def recurrent(p, x):
+    return jax.lax.scan(lambda h, _: (jnp.tanh(h @ p["head"]),) * 2, x, length=2)[1]
+
+
+READERS = {
+    "in a true branch": lambda p, x: jax.lax.cond(x[0, 0] < 9, lambda: jnp.tanh(x) @ p["head"], lambda: x),
+    "out of a branch": lambda p, x: x @ jax.lax.cond(x[0, 0] < 9, lambda: p["head"], lambda: p["other"]),
+    "in a checkpointed loop": jax.checkpoint(recurrent),
+    "gathered and doubled": lambda p, x: x @ (2 * p["head"][jnp.arange(8)[::-1]]),
+    "modulated": lambda p, x: x @ (p["head"] * jnp.mean(x @ p["head"], 0)[:, None]),
+    "under a gradient penalty": lambda p, x: jax.grad(lambda x: recurrent(p, x).sum())(x),
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_an_override_reaches_every_product_of_its_parameter(name):
+    gradient = jax.grad(lambda p, x: jnp.mean(READERS[name](p, x) ** 2))
+    assert set(operand_types(st.autoscale(gradient, policy=WIDE_HEAD), {"head": W, "other": W}, X)) == {WIDE}

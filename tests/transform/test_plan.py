@@ -89,6 +89,7 @@ ANGLES = {
     "joined": lambda c, b: jnp.cos(jnp.concatenate([c @ b, c @ b + 1], -1) * 6),
     "complex": lambda c, b: jnp.exp(2j * np.pi * (c @ b)).real,
     "two maps": lambda c, b: jnp.sin(2 * np.pi * (c @ W[:2, :2]) @ b),
+    "a map of multiples": lambda c, b: jnp.sin(jnp.concatenate([-(c @ b), (c @ b) * W[0]]) @ W / 4),
     "out of a loop": lambda c, b: jnp.sin(lax.map(lambda row: 6 * row @ b, c)),
     "into a branch": lambda c, b: lax.cond(c[0, 0] > -1, jnp.sin, jnp.cos, 6 * c @ b),
 }

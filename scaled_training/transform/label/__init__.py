@@ -8,7 +8,6 @@ from ...core.paths import Path
 from ...core.policy import Policy
 from ..boundary import Leaf
 from ..program import Program, Step
-from ..registry import SUMS
 from . import values
 from .flow import Flow, is_move, is_product
 from .needs import Need, Needs
@@ -34,14 +33,13 @@ class Labels:
         self.flow, self.policy, self.arguments, self.results = flow, policy, arguments, results
         self._check_overrides(flow)
         self.gradients = values.find_gradients(flow)
-        # Not worth computing twice.
-        self.anchors = values.find_streams(flow, self.gradients) | values.find_costly_operands(flow)
+        self.streams = values.find_streams(flow, self.gradients)
+        self.costly = values.find_costly_operands(flow, self.gradients)
         self.stored = values.find_stored(flow, {node: leaf.stored for node, leaf in given.items() if leaf.stored})
         self.scaled = values.find_scaled(flow, self.stored)
         self.derived = flow.downstream([*self.stored, *(step.outputs[0] for step in flow.products)])
-        # The range and precision of a plain argument, and so of a sum with one in it, are the user's to choose.
-        plain = [node for node, leaf in given.items() if not (leaf.stored or leaf.is_parameter) and node.size > 1]
-        self.plain_sums = flow.downstream(plain, lambda step, _: is_move(step) or step.name in SUMS)
+        parameters = flow.downstream(node for node, leaf in given.items() if leaf.is_parameter)
+        self.plain_sums = values.find_plain_sums(flow, self.derived | parameters)
         self.returned = flow.upstream(program.outputs, lambda step, x: is_move(step) and x.has_type(jnp.floating))
         self.versions = Versions(flow, program, arguments, results, carry)
         fed_back = [x for i, x in enumerate(program.outputs) if results[i].slot or i in self.versions.carried]
@@ -53,13 +51,9 @@ class Labels:
         """One role, unless a backward product has several possible twins."""
         if not is_product(step):
             return [self._role(step, step)]
-        twins = self._owners.twins.get(step)
-        if not twins:
-            return [self._role(step, step, self._need(step))]
-        return [
-            self._role(step, twin.step, max(self._need(twin.step), self._need(step)), twin.operand in self.weights)
-            for twin in twins
-        ]
+        twins, own = self._owners.twins.get(step, []), self._need(step)
+        roles = [self._role(step, t.step, max(self._need(t.step), own), t.operand in self.weights) for t in twins]
+        return roles or [self._role(step, step, own)]
 
     def _need(self, product: Step) -> Need:
         return max(map(self.needs.of, self._owners.copies.get(product, [product])))

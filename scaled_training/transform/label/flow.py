@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 import jax.numpy as jnp
 
 from ..program import Node, Program, Step
-from ..registry import Family, family_of
+from ..registry import SUMS, Family, family_of
 
 # Steps that stand for a value's way into or out of a sub-program. Each has one result.
 PASS = "(pass)"  # the same value, or one of several
@@ -53,13 +53,20 @@ def is_product(step: Step) -> bool:
 def is_move(step: Step) -> bool:
     """Whether the results hold the first operand's entries."""
     if family_of(step) is Family.MOVES:
-        return not any(node.has_type(jnp.inexact) for node in step.inputs[1:])
+        return len(step.inputs) == 1 or step.name not in ("device_put", "optimization_barrier")
     # `jax.checkpoint` puts a `reduce_precision` that changes nothing on what it saves.
     return step.name in (PASS, SLICE, CARRY, "convert_element_type", "reduce_precision")
 
 
 def is_entrywise(step: Step, operand: Node) -> bool:
     return not is_product(step) and step.name != CARRY and all(node.size >= operand.size for node in step.outputs)
+
+
+def is_linear(step: Step, operand: Node) -> bool:
+    """Whether the result is the operand, or a multiple of it by something smaller, with or without other terms."""
+    if step.name == "mul" or (step.name == "div" and operand is step.inputs[0]):
+        return operand.size == step.outputs[0].size and any(x.size < operand.size or not x.shape for x in step.inputs)
+    return is_move(step) or step.name in (*SUMS, "concatenate", "neg", "select_n")
 
 
 def keeps_values(step: Step) -> bool:

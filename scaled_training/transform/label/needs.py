@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..program import Node, Step
-from ..registry import SUMS, Family, family_of
-from .flow import CARRY, Flow, is_move, is_product
+from ..registry import Family, family_of
+from .flow import CARRY, Flow, is_linear, is_move, is_product
 
 _PERIODIC = ("sin", "cos", "tan", "sinpi", "cospi", "tanpi")
 _EXPONENTIALS, _RUNNING = ("exp", "exp2"), "cumlogsumexp"
@@ -32,9 +32,11 @@ class Needs:
         summed = flow.upstream((step.inputs[0] for step in forward if step.name in ("reduce_sum", "cumsum")), _weighs)
         softmaxes = [step for step in forward if step.name in _EXPONENTIALS and step.outputs[0] in summed]
         self._probabilities = flow.downstream((step.outputs[0] for step in softmaxes), _weighs)
+        waves = [s for s in forward if s.name == "exp" and s.inputs[0].has_type(jnp.complexfloating)]
+        ranks = [step for step in forward if family_of(step) is Family.RANKS]
         self._feeds = {
-            Need.ANGLE: self._angles([step.inputs[0] for step in forward if _is_periodic(step)]),
-            Need.RANKING: self._behind([x for step in forward if family_of(step) is Family.RANKS for x in _keys(step)]),
+            Need.ANGLE: self._angles([s.inputs[0] for s in waves + [s for s in forward if s.name in _PERIODIC]]),
+            Need.RANKING: self._behind([x for step in ranks for x in step.inputs[: step.params.get("num_keys", 1)]]),
             Need.SOFTMAX: self._behind([s.inputs[0] for s in softmaxes + [s for s in forward if s.name == _RUNNING]]),
         }
         # Values whose small entries, or small differences, decide a result.
@@ -59,12 +61,8 @@ class Needs:
         """An angle may be many turns large, so a linear map of a product, as in `(x @ a) @ b`, is an angle too."""
         angles = self._behind(seeds)
         products = [step.outputs[0] for step in self._flow.products if step.outputs[0] in angles]
-
-        def is_linear(step: Step, x: Node) -> bool:
-            is_multiple = step.name in ("mul", "div") and any(node.size == 1 for node in step.inputs)
-            return x not in self._gradients and (is_product(step) or is_move(step) or is_multiple or step.name in SUMS)
-
-        return angles | self._flow.upstream(products, is_linear)
+        linear = self._flow.upstream(products, lambda step, x: is_product(step) or is_linear(step, x))
+        return angles | linear.difference(self._gradients)
 
     def _keeps_entries(self, step: Step, operand: Node) -> bool:
         """A sum or a matmul averages rounding errors out. What an optimizer does with a gradient is its own affair."""
@@ -89,14 +87,6 @@ def _weighs(step: Step, operand: Node) -> bool:
     """What stands between a softmax's exponential and its sum or its matmul: masks, dropout, normalizing."""
     is_numerator = step.name == "div" and operand is step.inputs[0]
     return is_move(step) or is_numerator or step.name in ("mul", "select_n", "concatenate")
-
-
-def _is_periodic(step: Step) -> bool:
-    return step.name in _PERIODIC or (step.name == "exp" and step.inputs[0].has_type(jnp.complexfloating))
-
-
-def _keys(step: Step) -> list[Node]:
-    return step.inputs[: step.params.get("num_keys", 1)]
 
 
 def _asks_for_float32(precision: object) -> bool:

@@ -14,7 +14,7 @@ from ...core.paths import Path
 from ..boundary import Leaf
 from ..program import Node, Step
 from ..registry import Family, family_of
-from .flow import CARRY, Flow, is_entrywise, is_move, is_product
+from .flow import CARRY, PASS, Flow, is_entrywise, is_linear, is_move, is_product
 
 
 class Twin(NamedTuple):
@@ -38,6 +38,10 @@ class Owners:
                 self._readers[self._number(shared)].append(Twin(step, other))
         self.copies = {step: group for group in alike.values() for step in group}  # a product and its recomputations
         self.twins = {step: self._twins(step) for step in flow.products if step.place.is_backward}
+        for step in [step for step, twins in self.twins.items() if not twins]:  # the gradient of a backward product
+            operands = set(map(self._number, step.inputs))
+            sharing = (twins for s, twins in self.twins.items() if operands.intersection(map(self._number, s.inputs)))
+            self.twins[step] = [Twin(twin.step, step.outputs[0]) for twins in sharing for twin in twins]
 
     def read_by(self, step: Step) -> list[Leaf]:
         """The likeliest owner first: a declared parameter, or else the right-hand operand."""
@@ -104,17 +108,20 @@ def _versions(flow: Flow, arguments: Mapping[Node, Leaf]) -> dict[Node, tuple[Le
     activations: set[Node] = set()
     for step in flow.steps:
         sources: Collection[Node] = ()
-        from_activations = any(x in activations and x.size > 1 for x in step.inputs)
+        mixed_in = [x for x in step.inputs if x in activations and x.size > 1 and x.has_type(jnp.inexact)]
+        if step.name == "mul" and any(x in leaves and x not in mixed_in and is_linear(step, x) for x in step.inputs):
+            mixed_in = []  # a weight that a smaller activation modulates
         if is_move(step) or family_of(step) is Family.COLLECTIVES:
-            sources = step.inputs[:1]
-        elif not (from_activations or is_product(step) or step.place.is_backward) and step.outputs:
+            sources = step.inputs if step.name == PASS else step.inputs[:1]
+        elif not (is_product(step) or step.place.is_backward) and step.outputs:
             joins = step.name in ("concatenate", "stack", "pad")  # a bias or a gain that is broadcast is used up
             sources = [x for x in step.inputs if joins or x.shape == step.outputs[0].shape]
+            sources = sources if not mixed_in or (step.name == "mul" and min(x.size for x in step.inputs) == 1) else []
         if found := tuple(dict.fromkeys(leaf for x in sources for leaf in leaves.get(x, ()))):
             leaves.update(dict.fromkeys(step.outputs, found))
         merges = all(any(leaf.is_parameter for leaf in leaves.get(x, ())) for x in step.inputs)  # as LoRA's factors do
         makes_one = step.name == "gather" or (is_product(step) and not merges)
-        if (from_activations or makes_one) and not step.place.is_backward:
+        if (mixed_in or makes_one) and not step.place.is_backward:
             activations.update(step.outputs)
     return leaves
 
@@ -124,11 +131,12 @@ def _number_values(flow: Flow) -> dict[Node, Any]:
     numbers: dict[Node, Any] = {}
     known: dict[Any, int] = {}
     for step in flow.steps:
-        operands = tuple(str(x.constant) if x.is_literal else numbers.get(x, x) for x in step.inputs)
+        inputs = step.inputs[:1] if step.name == CARRY else step.inputs
+        operands = tuple(str(x.constant) if x.is_literal else numbers.get(x, x) for x in inputs)
         for index, node in enumerate(step.outputs):
-            if step.name in ("slice", "split", "unstack", "dynamic_slice", "gather") or not is_move(step):
+            if step.name in (CARRY, "slice", "split", "unstack", "dynamic_slice", "gather") or not is_move(step):
                 key = step.name, operands, index, node.size, step.params.get("start_indices")
-                numbers[node] = known.setdefault(key, len(known))
-            elif step.name != CARRY:
-                numbers[node] = operands[0]
+                numbers[node] = known.setdefault(key, len(known)) if operands else str(key)
+            else:  # where one branch gives a value, the others give constants, which are strings here
+                numbers[node] = min(operands, key=lambda number: isinstance(number, str))
     return numbers

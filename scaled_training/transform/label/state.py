@@ -4,14 +4,15 @@ Rounded to nearest like any other result, one would never move: each call's smal
 """
 
 import collections
+import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import jax.numpy as jnp
 
 from ..boundary import Leaf
 from ..program import Node, Program, Step
-from ..registry import SUMS, Family, family_of
-from .flow import CARRY, Flow, is_move
+from ..registry import Family, family_of
+from .flow import CARRY, Flow, is_linear
 
 Sources = Mapping[Node, set[int]]
 
@@ -79,7 +80,7 @@ class Versions:
                 if not leaf.slot
             }
 
-        likely, possible = (candidates(self._sources(list(paths), passes)) for passes in (_is_additive, _is_forward))
+        likely, possible = (candidates(self._sources(list(paths), passes)) for passes in (_adds, _is_forward))
         argument_of: dict[int, int] = {}
         taken: set[int] = set()
         for choices in (likely, possible):
@@ -90,20 +91,20 @@ class Versions:
                     taken.add(free[0])
         return {result: argument_of.get(result) for result in possible if possible[result]}
 
-    def is_activation(self, argument: int, result: int) -> bool:
-        """Whether the argument goes through a layer on its way to the result, as x does in `x + x @ w`."""
-        flow, program = self._flow, self._program
-        reached = flow.downstream([program.inputs[argument]], lambda step, _: not step.place.is_backward)
-        products = [step.outputs[0] for step in flow.products if step.outputs[0] in reached]
-        return program.outputs[result] in flow.downstream(products, lambda s, x: x.size > 1 and not s.place.is_backward)
+    def only_updates(self, argument: int, result: int) -> bool:
+        """Whether the result is the argument plus a change, and no layer's output is part of it."""
+        node = self._program.outputs[result]
+        return node not in self._activations and node in self._flow.downstream([self._program.inputs[argument]], _adds)
+
+    @functools.cached_property
+    def _activations(self) -> set[Node]:
+        products = [step.outputs[0] for step in self._flow.products if not step.place.is_backward]
+        return self._flow.downstream(products, lambda step, x: x.size > 1 and not step.place.is_backward)
 
 
 def _is_forward(step: Step, _: Node) -> bool:
     return family_of(step) not in (Family.BILINEAR, Family.COMPARES, Family.RANKS) or step.name in ("sort", "top_k")
 
 
-def _is_additive(step: Step, operand: Node) -> bool:
-    """Whether the result is a multiple of the operand, plus something else."""
-    is_multiple = step.name in ("mul", "div") and not all(node.shape for node in step.inputs)
-    updates = step.name in SUMS or step.name == "select_n" or is_move(step) or is_multiple
-    return updates and operand.shape == step.outputs[0].shape
+def _adds(step: Step, operand: Node) -> bool:
+    return is_linear(step, operand) and operand.shape == step.outputs[0].shape

@@ -8,7 +8,7 @@ from ...core.formats import Format
 from ...core.markers import store_p
 from ..program import Node, Step
 from ..registry import SUMS, Family, family_of
-from .flow import CARRY, PASS, SLICE, Flow, is_entrywise, is_move, is_product, keeps_values
+from .flow import CARRY, PASS, SLICE, Flow, is_entrywise, is_linear, is_move, is_product, keeps_values
 
 _SLICING = (SLICE, "dynamic_slice", "gather", "slice", "split", "unstack")
 _RESHAPING = (*_SLICING, "broadcast_in_dim", "reshape", "rev", "squeeze", "tile", "transpose")
@@ -39,12 +39,21 @@ def find_streams(flow: Flow, gradients: set[Node]) -> set[Node]:
     return streams
 
 
-def find_costly_operands(flow: Flow) -> set[Node]:
+def find_costly_operands(flow: Flow, gradients: set[Node]) -> set[Node]:
     """Operands that come from a product through a GELU or the like, which XLA won't compute twice."""
     near = flow.downstream((step.outputs[0] for step in flow.products), is_entrywise)
     seeds = [step.outputs[0] for step in flow.steps if step.name in ("tanh", "erf", "erfc") and step.inputs[0] in near]
     operands = flow.upstream((x for step in flow.products for x in step.inputs), lambda step, _: is_move(step))
-    return {node for node in flow.downstream(seeds, is_entrywise) & operands if not is_move(flow.maker[node])}
+    other_uses = [x for step in flow.steps if not (is_product(step) or is_move(step)) for x in step.inputs]
+    shared = flow.upstream(other_uses, lambda step, _: is_move(step)) - gradients
+    return {node for node in flow.downstream(seeds, is_entrywise) & operands - shared if not is_move(flow.maker[node])}
+
+
+def find_plain_sums(flow: Flow, ours: set[Node]) -> set[Node]:
+    """Sums with a plain array or a constant in them. That may be a mask or an offset, of any size."""
+    terms = [x for step in flow.steps if step.name in (*SUMS, "select_n") for x in step.inputs]
+    zeros = flow.downstream((x for step in flow.steps for x in step.inputs if x.is_zero), lambda s, _: is_move(s))
+    return flow.downstream(set(terms) - ours - zeros, lambda step, x: step.name != CARRY and is_linear(step, x))
 
 
 def find_scaled(flow: Flow, stored: Mapping[Node, Format]) -> set[Node]:

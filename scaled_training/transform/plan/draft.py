@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +21,7 @@ class Held:
 
     format: Format
     scale_axes: int = 0
+    is_measured: bool = True  # a float16 convolution's result has room to spare, and is no operand yet
 
     @property
     def can_move(self) -> bool:
@@ -29,10 +29,10 @@ class Held:
         return self.format.bits >= 16 and not self.format.block_size and not self.scale_axes
 
     def sliced(self) -> Held | None:
-        return None if self.format.block_size else Held(self.format, max(self.scale_axes - 1, 0))
+        return None if self.format.block_size else Held(self.format, max(self.scale_axes - 1, 0), self.is_measured)
 
     def stacked(self) -> Held:
-        return Held(self.format, self.scale_axes + 1)
+        return Held(self.format, self.scale_axes + 1, self.is_measured)
 
 
 @dataclasses.dataclass
@@ -58,7 +58,6 @@ class Draft:
         return [*measures, step.replace(inputs=[node, *scales], outputs=[result])]
 
     def bytes(self, node: Node, copied: bool = False) -> int:
-        format = self.copies.get(node) if copied else None
-        format = format or (self.held[node].format if node in self.held else None)
+        format = (copied and self.copies.get(node)) or (node in self.held and self.held[node].format)
         itemsize = format.dtype.itemsize if format else getattr(getattr(node.aval, "dtype", None), "itemsize", 0)
-        return math.prod(node.shape) * itemsize
+        return node.size * itemsize

@@ -9,12 +9,7 @@ from ...core.formats import Format
 from ..label import Labels
 from ..program import Node
 
-
-class Rounding(enum.Enum):
-    NONE = "plain"
-    STORED = "as it is stored"
-    NEAREST = "to nearest"
-    STOCHASTIC = "stochastically"
+Rounding = enum.Enum("Rounding", "NONE STORED NEAREST STOCHASTIC")  # STORED: it is held in that format already
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,10 +30,9 @@ def plan_result(labels: Labels, index: int, node: Node, scaled_results: bool) ->
             return Export()
         if stored == leaf.stored:
             return Export(Rounding.STORED, stored)
-        # Nothing but its shape makes a bare array a version of an argument, and that is no ground for losing bits.
-        if leaf.slot or not versions.is_activation(argument, index):
-            keeps_format = leaf.slot or leaf.path or leaf.stored.bits > 8
-            return Export(Rounding.STOCHASTIC, leaf.stored if keeps_format else activations)
+        # What may as well be an activation is not squeezed into the 8 bits that an argument had.
+        keeps_format = leaf.slot or leaf.stored.bits > 8 or (leaf.path and versions.only_updates(argument, index))
+        return Export(Rounding.STOCHASTIC, leaf.stored if keeps_format else activations)
     if scaled_results and stored:
         return Export(Rounding.STORED, stored)
     if scaled_results and node in labels.derived and node.shape and node.has_type(jnp.float32):

@@ -58,11 +58,11 @@ class Rounder:
         if choice is not None:
             step.inputs = [self._operand(x, f, scope) for x, f in zip(inputs, (choice.lhs, choice.rhs), strict=True)]
             if choice.lhs != FLOAT32 and result.has_type(jnp.float32):
-                draft.held[result] = Held(choice.result)
+                draft.held[result] = Held(choice.result, is_measured=choice.result.ceiling is None)
                 self._allow_copy(result, role)
         elif step.programs:
             self._plan_call(step, role)
-        elif step.name == "name" and step.params["name"] == markers.RESCALE and _is_tensor(result, labels.derived):
+        elif step.params.get("name") == markers.RESCALE and _is_tensor(result) and result in labels.derived:
             return draft.rounding(inputs[0], role.policy.activations, step, "activation", result)
         elif keeps_values(step) and inputs[0] in draft.held and draft.held[inputs[0]].can_move:
             draft.held.update(dict.fromkeys(step.outputs, draft.held[inputs[0]]))
@@ -77,21 +77,23 @@ class Rounder:
                 step.choice = role.policy.activations if role.policy.activations != FLOAT32 else None
         elif family is None and (step.name in UNSUPPORTED_MATMULS or not labels.derived.isdisjoint(traced.inputs)):
             step.choice = _without_rule(step)
-        return self._plan_anchor(step, role) if result in labels.anchors else [step]
+        return self._plan_anchor(step, role) if result in labels.streams or result in labels.costly else [step]
 
     def _allow_copy(self, node: Node, role: Role) -> None:
         format, held = between_products(role.policy), self._draft.held.get(node, Held(FLOAT32))
-        bears_it = _is_tensor(node, self._inexact) and node not in self._labels.needs.fragile
+        bears_it = _is_tensor(node) and node in self._inexact and node not in self._labels.needs.fragile
         if bears_it and format.bits < held.format.bits:
             self._draft.copies.setdefault(node, format)
 
     def _plan_anchor(self, step: Step, role: Role) -> list[Step]:
-        """It has to cross memory. It does so in bfloat16, unless that could lose a change."""
+        """It has to cross memory, in bfloat16 if that loses no change. A forward stream's changes may be tiny."""
         (node, *others), labels = step.outputs, self._labels
         self._draft.anchors.add(node)
-        is_exact = others or node in labels.needs.exact or node in labels.plain_sums or node in labels.returned
-        if is_exact or between_products(role.policy) != BFLOAT16 or not _is_tensor(node, self._inexact):
-            self._allow_copy(node, role)
+        is_exact = others or node in labels.needs.exact or node in labels.returned or node not in self._inexact
+        bears_it = not is_exact and (node in labels.costly or node in labels.gradients) and _is_tensor(node)
+        if not bears_it or between_products(role.policy) != BFLOAT16:
+            if node not in labels.plain_sums:
+                self._allow_copy(node, role)
             return [step]
         unrounded = Node(node.aval)
         return [step.replace(outputs=[unrounded]), *self._draft.rounding(unrounded, BFLOAT16, step, "activation", node)]
@@ -146,8 +148,8 @@ class Rounder:
         return forward
 
 
-def _is_tensor(node: Node, among: set[Node]) -> bool:
-    return node.has_type(jnp.float32) and node.size > 1 and node in among
+def _is_tensor(node: Node) -> bool:
+    return node.has_type(jnp.float32) and node.size > 1
 
 
 def _without_rule(step: Step) -> str:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable
 
 import jax
+import jax.numpy as jnp
 
 from ...core.formats import Format
 from ..label.needs import Need
@@ -71,19 +72,24 @@ class _Forward:
 
 def _find_cheap(draft: Draft, steps: list[Step], again: float) -> set[Node]:
     """What may be recomputed: entrywise steps, and attention's scores if over `again` times their operands' size."""
-    cheap: set[Node] = set()
-    one_kernel: set[Node] = set()
+    cheap, one_kernel, anchors = set[Node](), set[Node](), set(draft.anchors)
     for step in (step for step in steps if step.place.is_differentiated and not step.eqn.effects):
         is_entrywise = step.name == ROUND or (family_of(step) in _CHEAP and not step.name.startswith(_NOT_ENTRYWISE))
+        if (
+            step.name == "eq"
+            and len({x.size for x in step.inputs if x.has_type(jnp.floating) and not x.is_literal}) > 1
+        ):
+            continue  # it finds a maximum, and one bit's difference in a recomputation would find none
         if step.name == "dot_general" and step.params["dimension_numbers"][1][0] and not step.parameter:
             growth = step.outputs[0].size / max(sum(node.size for node in step.inputs), 1)
             if isinstance(step.choice, Choice) and step.choice.need is Need.SOFTMAX and growth > again:
                 (one_kernel if growth >= _ONE_KERNEL_GROWTH else cheap).update(step.outputs)
+                anchors.update(step.inputs)  # so that the scores come out the same
         elif (is_entrywise or step.name in ("reduce_max", "reduce_sum")) and not one_kernel.isdisjoint(step.inputs):
             one_kernel.update(step.outputs)
         elif is_entrywise:
             cheap.update(step.outputs)
-    return (cheap | one_kernel) - draft.anchors
+    return (cheap | one_kernel) - anchors
 
 
 def plan_loops(draft: Draft) -> None:
@@ -124,7 +130,8 @@ def plan_saving(program: Program, draft: Draft, is_backward: bool = False) -> li
             steps.append(step)
             for node in filter(before.kept.__contains__, step.outputs):
                 copy = before.copy(node, step, steps)
-                (known if step.programs and copy is node else waiting)[node] = copy
+                is_held_anyway = (step.programs and copy is node) or not isinstance(node.aval, jax.core.ShapedArray)
+                (known if is_held_anyway else waiting)[node] = copy
             continue
         wanted = [node for node in step.reads() if node in before.makers]
         if wanted and waiting:
