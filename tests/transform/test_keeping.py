@@ -51,6 +51,14 @@ def test_a_residual_stream_keeps_small_changes(policy, tolerance):
     assert error(change, W, X, policy=policy) < tolerance
 
 
+def test_a_checkpoint_in_a_float32_scope_saves_float32():
+    def loss(w, x):
+        cool = st.policy_scope("fp32")(jax.checkpoint(lambda kelvin: jnp.tanh((kelvin - 300) @ w)))
+        return jnp.sum(cool(300 + x + x @ w) ** 2)
+
+    assert error(jax.grad(loss), W, X, policy="bf16") < 0.02
+
+
 def test_recomputed_scores_still_have_their_maximum():
     def loss(w, queries, documents):
         scores = jnp.einsum("bqe,bde->bqd", normalized(queries @ w), normalized(documents @ w))

@@ -120,7 +120,7 @@ class Rounder:
             for operand, node in zip(step.inputs[::-1], program.inputs[carries:][::-1], strict=False):
                 if (held := draft.held.get(operand)) and (held := held.sliced() if is_scan else held) and held.can_move:
                     draft.held[node] = held
-        if step.name == "remat2":
+        if step.name == "remat2" and role.policy.activations != FLOAT32:
             for node in step.captured():
                 maker = self._labels.flow.maker.get(node)
                 self._allow_copy(self._aliases.get(node, node), self._labels.roles(maker)[0] if maker else role)
