@@ -43,6 +43,7 @@ def _text_proto(fields: Mapping[str, Any]) -> str:
 
 
 def absent_h100() -> Any:
+    jax.config.update("jax_platforms", "cpu")  # or the CUDA plugin looks for a card, and gives up
     try:
         return topologies.get_topology_desc("h100", "cuda", target_config=_text_proto(_CARD), topology="1x1x1").devices[
             0
