@@ -1,6 +1,6 @@
 """Low-precision training for JAX, with no loss scaling."""
 
-from . import nn, nnx, optim
+from . import nn, nnx, optim, tree
 from .core.formats import Format
 from .core.markers import policy_scope
 from .core.policy import Policy
@@ -34,5 +34,6 @@ __all__ = [
     "report",
     "scalify",
     "shardings",
+    "tree",
     "value_and_grad",
 ]

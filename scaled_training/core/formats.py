@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -36,6 +37,8 @@ class Format:
     block_size: int | None
 
     def __init__(self, dtype: Any, block_size: int | None = None) -> None:
+        if isinstance(dtype, int | float | np.generic | np.ndarray | jax.Array):  # NumPy would take a number's own type
+            raise ValueError(f"`dtype` takes a type, such as jnp.float16, but got {dtype!r}. The scale is measured.")
         try:
             resolved = np.dtype(_ALIASES.get(dtype, dtype))
         except TypeError:

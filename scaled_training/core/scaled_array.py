@@ -29,7 +29,7 @@ class ScaledArray:
         block may be short.
 
     Operators and indexing widen, and return plain arrays. As a pytree its leaves are `data` and `scale`,
-    so call `asarray` before leafwise arithmetic on a tree that holds one.
+    so use `st.tree`, or call `asarray` first, for leafwise arithmetic on a tree that holds one.
     """
 
     __slots__ = ("block_size", "data", "scale")

@@ -111,9 +111,9 @@ def two_factors(*scales: jax.Array) -> tuple[jax.Array, ...]:
 
 @jax.jit
 def _even_halves(scales: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-    exponent = functools.reduce(jnp.add, (bits_of(x) >> MANTISSA_BITS for x in scales)) + 127 * (2 - len(scales))
-    exponent = exponent if len(scales) == 2 else jnp.clip(exponent, 2, 506)
-    return tuple(from_bits(part << MANTISSA_BITS) for part in (exponent >> 1, exponent - (exponent >> 1)))
+    a, b, *others = scales
+    half = from_bits((((bits_of(a) & EXPONENT_MASK) >> 1) + ((bits_of(b) & EXPONENT_MASK) >> 1)) & EXPONENT_MASK)
+    return half, functools.reduce(jnp.multiply, others, a * rounding.reciprocal(half) * b)
 
 
 @jax.jit

@@ -91,3 +91,16 @@ def test_importing_loads_nothing_of_the_driver():
         "import sys, scaled_training; print({'matplotlib', 'tensorflow_datasets', 'ml_collections'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("number", [np.float32(2), jnp.float16(2), jnp.ones(3), 2.0])
+def test_a_number_is_not_taken_for_a_type(number):
+    with pytest.raises(ValueError, match=r"`dtype`.*measured"):
+        st.as_scaled_array(1.0, number)
+
+
+@pytest.mark.parametrize("scale", [3.0, -0.1, 0.0, 1e-15])
+@pytest.mark.parametrize("product", [jnp.dot, lambda a, b: jnp.convolve(a, b[::-1], "valid")[0]])
+def test_a_product_honours_a_scale_that_is_no_power_of_two(product, scale):
+    x = st.ScaledArray(np.float16([1000, 2000]), np.float32(scale))
+    np.testing.assert_allclose(jax.jit(st.autoscale(product))(x, x), 5e6 * scale**2, rtol=1e-3)

@@ -1,4 +1,4 @@
-"""Every optimizer, under every preset, moves the weights as far as it does in float32."""
+"""Every optimizer, under every preset, moves the weights as far and the same way as it does in float32."""
 
 import functools
 
@@ -40,10 +40,10 @@ def gradients():
     return np.float32([steady, sparse, spiking])
 
 
-def distances(step, state):
-    """How far each kind of gradient moves the weights, which come first in the state."""
+def movements(step, state):
+    """Where each kind of gradient moves the weights, which come first in the state."""
     train = jax.jit(lambda state, grads: jax.lax.scan(lambda state, grad: (step(state, grad), None), state, grads)[0])
-    return [np.linalg.norm(np.asarray(train(state, grads)[0]) - np.asarray(state[0])) for grads in gradients()]
+    return np.array([(np.asarray(train(state, grads)[0]) - np.asarray(state[0])).ravel() for grads in gradients()])
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -58,7 +58,10 @@ def test_the_weights_move_as_far_as_in_float32(name):
         new = state[1].apply_gradients(grads=grad)
         return new.params, new
 
-    want = distances(plain_step, (weights, tx.init(weights)))
+    want = movements(plain_step, (weights, tx.init(weights)))
     for policy in PRESETS:
         state = st.TrainState.create(apply_fn=None, params=weights, tx=tx, policy=policy)
-        np.testing.assert_allclose(distances(narrow_step, (state.params, state)), want, rtol=0.1, err_msg=policy)
+        got = movements(narrow_step, (state.params, state))
+        distance, wanted_distance = np.linalg.norm(got, axis=1), np.linalg.norm(want, axis=1)
+        np.testing.assert_allclose(distance, wanted_distance, rtol=0.1, err_msg=policy)
+        assert np.min(np.sum(got * want, axis=1) / (distance * wanted_distance)) > 0.9, policy
