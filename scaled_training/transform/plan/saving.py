@@ -86,7 +86,8 @@ def _find_cheap(draft: Draft, steps: list[Step], again: float) -> set[Node]:
                 (one_kernel if growth >= _ONE_KERNEL_GROWTH else cheap).update(step.outputs)
                 anchors.update(step.inputs)  # so that the scores come out the same
         elif (is_entrywise or step.name in ("reduce_max", "reduce_sum")) and not one_kernel.isdisjoint(step.inputs):
-            one_kernel.update(step.outputs)
+            # Probabilities in bfloat16 are kept: making them again would take a second kernel.
+            (anchors if step.name == ROUND and len(step.inputs) == 1 else one_kernel).update(step.outputs)
         elif is_entrywise:
             cheap.update(step.outputs)
     return (cheap | one_kernel) - anchors
