@@ -65,6 +65,12 @@ def test_the_model_counts_each_kernels_bytes_and_operations():
     assert gemm.seconds == pytest.approx(2e-6 + gemm.operations / 1400e12)
 
 
+def test_a_matmul_inside_a_fusion_is_still_a_matmul():
+    entry = "ENTRY %main () -> bf16[] {\n  ROOT %all = bf16[] fusion(), kind=kCustom, calls=%inner\n}"
+    wrapped = COMPILED.replace("ENTRY %main", "%inner") + entry
+    assert [kernel.operations for kernel in kernels(read_entry(wrapped))] == [2 * 8192 * 2048 * 4096]
+
+
 def test_the_h100_table_is_labelled_as_modelled(monkeypatch, capsys):
     """A CPU stands in for the card, whose compiler is an optional install."""
     monkeypatch.setattr(command, "absent_h100", lambda: jax.devices()[0])

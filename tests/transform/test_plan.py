@@ -14,7 +14,7 @@ from flax import nnx
 from jax import lax
 
 import scaled_training as st
-from scaled_training.transform.plan import saving
+from scaled_training.transform.plan import rounding, saving
 from support import (
     E4M3,
     PRESETS,
@@ -200,7 +200,9 @@ def test_recomputing_changes_no_value(policy, monkeypatch):
     def gradient():
         return jax.jit(st.grad(loss, policy=policy))(scaled(params), TOKENS)
 
-    recomputed, size = gradient(), transformer_plan(policy).kept_bytes
+    size = transformer_plan(policy).kept_bytes
+    monkeypatch.setattr(rounding.Rounder, "_allow_copy", lambda *_: None)  # a 16-bit copy does change values
+    recomputed = gradient()
     monkeypatch.setattr(saving, "_find_cheap", lambda *_: set())
     assert transformer_plan(policy).kept_bytes > 2 * size
     assert l2_error(recomputed, gradient()) < (1e-6 if policy == "fp32" else 1e-3)

@@ -52,12 +52,18 @@ def kernels(computation: list[Instruction], runs: int = 1) -> Iterator[Kernel]:
             branches = [list(kernels(callee, runs)) for callee in each.callees]
             yield from max(branches, key=lambda branch: sum(kernel.seconds for kernel in branch))
         elif each.opcode in ("fusion", "fusion-start"):
-            yield Kernel(each, runs, _read_by(each.callees[0]) + _written_by(each.callees[0][-1]))
+            # In a loop, a library call is fused with the slices of its operands, which it reads in place.
+            calls = [x for x in each.callees[0] if x.opcode == "custom-call"]
+            yield from kernels(calls, runs) if calls else [_fused(each, runs)]
         elif target.startswith(("__cublas", "__cudnn$conv")):  # a later result is scratch space
             count = _matmul_operations(each) if "cublas" in target else _convolution_operations(each, target)
             yield Kernel(each, runs, read + each.results[0].bytes, count, each.operands[0].results[0].bits)
         elif each.opcode not in _NO_KERNEL and not each.opcode.endswith("-done"):
             yield Kernel(each, runs, read + each.bytes)
+
+
+def _fused(fusion: Instruction, runs: int) -> Kernel:
+    return Kernel(fusion, runs, _read_by(fusion.callees[0]) + _written_by(fusion.callees[0][-1]))
 
 
 def _read_by(fusion: list[Instruction]) -> float:
