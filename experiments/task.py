@@ -1,6 +1,7 @@
 """What the training loop needs to know about a problem."""
 
 import abc
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ import optax
 from ml_collections import ConfigDict
 
 import scaled_training as st
+
+from .errors import UserError
 
 PyTree = Any
 Batch = Mapping[str, Any]  # Arrays with one row per example.
@@ -38,6 +41,7 @@ class Task(abc.ABC):
     speed_unit = "examples"  # Speed is logged as `<speed_unit>_per_second`,
     units_per_example = 1  # counting this many for each row of a batch.
     resumable_fields: tuple[str, ...] = ()  # The task's config fields that may change when a run resumes.
+    frozen: tuple[str, ...] = ()  # Patterns of the parameters that aren't trained, as in a policy's overrides.
 
     def __init__(self, config: ConfigDict) -> None:
         self.config = config
@@ -46,6 +50,19 @@ class Task(abc.ABC):
     @classmethod  # noqa: B027
     def check_config(cls, config: ConfigDict) -> None:
         """Raises UserError for a bad value in the task's own fields. Loads nothing: sweeps call it for every run."""
+
+    @classmethod
+    def for_finished_run(cls, config: ConfigDict, workdir: Path, dataset: str | None) -> "Task":
+        """The task that scores or applies the model of the run in `workdir`. It is never trained.
+
+        For `--evaluate`, `eval_batches` is to yield all of `dataset`. For `--predict`, `dataset` is None. An override
+        can read what `start` wrote, so that neither needs the training data. This default calls the constructor,
+        with `dataset` in place of the config's.
+        """
+        if dataset is not None:
+            config = copy.deepcopy(config)
+            config.dataset = dataset
+        return cls(config)
 
     @abc.abstractmethod
     def init(self, key: jax.Array) -> tuple[PyTree, PyTree]:
@@ -81,6 +98,10 @@ class Task(abc.ABC):
     def finish(self, params: PyTree, variables: PyTree, workdir: Path) -> dict[str, Any]:
         """Runs on one process after the last step, with `params` as stored. Returns more fields for the summary."""
         return {}
+
+    def predict(self, params: PyTree, variables: PyTree, input: str, workdir: Path) -> str:
+        """Applies the trained model, with `params` as stored, to the argument of `--predict`. Returns what to print."""
+        raise UserError(f"{type(self).__name__} has no predict method, which --predict needs. Define one.")
 
     def under_policy(self, fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
         """`fn` in the run's precision: it takes `params` as stored and returns plain arrays."""
