@@ -68,6 +68,10 @@ class Task(abc.ABC):
     def init(self, key: jax.Array) -> tuple[PyTree, PyTree]:
         """Returns float32 `params`, and `variables`. Keep no reference to them, so that the loop can free them."""
 
+    def init_lazily(self, key: jax.Array) -> tuple[PyTree, PyTree]:
+        """As `init`, but a parameter may be a `steps.Unread`, which the loop reads, shards and narrows one by one."""
+        return self.init(key)
+
     @abc.abstractmethod
     def optimizer(self) -> optax.GradientTransformation:
         """A plain Optax optimizer."""
