@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -11,7 +12,8 @@ from flax import struct
 
 from .core.policy import Policy, PolicyLike
 from .core.storage import register_state
-from .optim.initialize import counter_like, store_params
+from .optim.freezing import freeze
+from .optim.initialize import counter_like, frozen_paths, store_params
 from .optim.stepping import take_step, wrap_optimizer
 
 
@@ -25,10 +27,14 @@ class BaseTrainState(struct.PyTreeNode):
     opt_state: Any
     policy: Policy = struct.field(pytree_node=False)
 
+    _frozen_paths = staticmethod(frozen_paths)
+
     @classmethod
     def _create(cls, params: Any, tx: Any, policy: PolicyLike | None, step: Any = 0, **fields: Any) -> Self:
-        tx = wrap_optimizer(tx, policy)
-        params = store_params(params, tx.policy)
+        is_a_field = "frozen" in {field.name for field in dataclasses.fields(cls)}  # of a subclass
+        frozen = cls._frozen_paths(params, () if is_a_field else fields.pop("frozen", None) or ())
+        tx = freeze(wrap_optimizer(tx, policy), frozen)
+        params = store_params(params, tx.policy, frozen)
         step = counter_like(params, step)
         return cls(step=step, params=params, tx=tx, opt_state=tx.init(params), policy=tx.policy, **fields)
 
@@ -68,5 +74,8 @@ class TrainState(BaseTrainState):
         """Stores float32 `params` narrow and sets up `tx`. The state is sharded as the parameters are.
 
         The policy is by default that of `tx`, if `optim.dynamic_rescale` made it, and otherwise `"fp16"`.
+
+        `frozen=` takes patterns, as overrides do. The parameters that match are stored once, in `Policy.frozen`'s format,
+        and get no gradient, no moments and no update.
         """
         return cls._create(params, tx, policy, apply_fn=apply_fn, **kwargs)

@@ -1,6 +1,8 @@
-"""Blocks of consecutive entries along one axis. The last block may be short."""
+"""Blocks of consecutive entries, along one axis or two. The last block may be short."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -26,18 +28,19 @@ def split_blocks(x: jax.Array, block_size: int, axis: int = -1) -> jax.Array:
     return x.reshape(*x.shape[:axis], count, block_size, *x.shape[axis + 1 :])
 
 
-def spread_blocks(per_block: jax.Array, block_size: int, like: jax.Array, axis: int = -1) -> jax.Array:
-    """Repeats each block's value over its entries, to the shape and sharding of `like`."""
-    axis %= like.ndim
-    length = like.shape[axis]
-    if per_block.shape[axis] == 1:
-        return per_block
-    shape = per_block.shape
-    spread = jnp.expand_dims(per_block, axis + 1)
-    spread = jax.lax.broadcast_in_dim(
-        spread, (*shape[: axis + 1], block_size, *shape[axis + 1 :]), tuple(range(spread.ndim))
-    )
-    spread = spread.reshape(*shape[:axis], shape[axis] * block_size, *shape[axis + 1 :])
-    if spread.shape[axis] != length:
-        spread = jax.lax.slice_in_dim(spread, 0, length, axis=axis)
-    return shard_like(spread, like)
+def spread_blocks(per_block: jax.Array, block: Sequence[int], axes: Sequence[int], like: jax.Array) -> jax.Array:
+    """Repeats each block's value over its entries, so that it broadcasts against `like` and is sharded as that is."""
+    spread = per_block
+    for size, axis in zip(block, axes, strict=True):
+        if per_block.shape[axis] != 1:
+            spread = repeat(spread, size, axis, like.shape[axis])
+    return spread if spread is per_block or spread.shape != like.shape else shard_like(spread, like)
+
+
+def repeat(x: jax.Array, times: int, axis: int, length: int) -> jax.Array:
+    """Each entry `times` times along the axis, up to `length` entries."""
+    shape = x.shape
+    x = jnp.expand_dims(x, axis + 1)
+    x = jax.lax.broadcast_in_dim(x, (*shape[: axis + 1], times, *shape[axis + 1 :]), tuple(range(x.ndim)))
+    x = x.reshape(*shape[:axis], shape[axis] * times, *shape[axis + 1 :])
+    return x if x.shape[axis] == length else jax.lax.slice_in_dim(x, 0, length, axis=axis)

@@ -3,54 +3,46 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .grids import GRIDS, Grid
+
 FLOAT32_MAX = np.finfo(np.float32).max
 
-_ALIASES = {"e4m3": jnp.float8_e4m3fn, "e5m2": jnp.float8_e5m2}
-
-# The largest |data| that a scale aims for. float16 keeps two bits of headroom, so that a bound which
-# rounding has made slightly too small can't overflow. Types with float32's range need no scale.
-_CEILINGS: dict[np.dtype, float | None] = {
-    np.dtype(jnp.float32): None,
-    np.dtype(jnp.bfloat16): None,
-    np.dtype(jnp.float16): 2.0**14,
-    np.dtype(jnp.float8_e4m3fn): 448.0,
-    np.dtype(jnp.float8_e5m2): 57344.0,
-}
+_BY_NAME = {grid.name: dtype for dtype, grid in GRIDS.items()}
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Format:
-    """How a tensor is held: the type of its data, and how many entries share a scale.
+    """How a tensor is held: the values that an entry can take, which entries share a scale, and the scale's type.
 
     Args:
-      dtype: float32, bfloat16, float16, float8_e4m3fn (or `"e4m3"`) or float8_e5m2 (or `"e5m2"`).
-      block_size: entries per scale, or None for one scale per tensor.
+      dtype: `"float32"`, `"bfloat16"`, `"float16"`, `"e4m3"`, `"e5m2"`, `"e2m1"`, `"int8"` or `"int4"`, or JAX's type
+        for one of these; or `"log4"`, for tensors that are never negative. The last four need blocks.
+      block_size: entries of the last axis for each scale, or `(rows, columns)` of the last two. None is one scale.
+      scale: None for powers of two. `"e4m3"` gives each block an E4M3 scale, under a float32 one for the tensor.
+      signed: whether entries may be negative. If not, float16 and FP8 use the sign bit to double their exponents.
     """
 
     dtype: np.dtype
-    block_size: int | None
+    block_size: int | tuple[int, int] | None
+    scale: str | None
+    signed: bool
 
-    def __init__(self, dtype: Any, block_size: int | None = None) -> None:
-        if isinstance(dtype, int | float | np.generic | np.ndarray | jax.Array):  # NumPy would take a number's own type
-            raise ValueError(f"`dtype` takes a type, such as jnp.float16, but got {dtype!r}. The scale is measured.")
-        try:
-            resolved = np.dtype(_ALIASES.get(dtype, dtype))
-        except TypeError:
-            resolved = None
-        if resolved is None or resolved not in _CEILINGS:
-            names = ", ".join(known.name for known in _CEILINGS)
-            raise ValueError(f"Scaled data can't have the type {dtype!r}. Use one of: {names}.")
-        is_count = isinstance(block_size, int | np.integer) and not isinstance(block_size, bool)
-        if block_size is not None and not (is_count and block_size >= 1):
-            raise ValueError(f"block_size must be a positive integer, or None for one scale; got {block_size!r}.")
-        object.__setattr__(self, "dtype", resolved)
-        object.__setattr__(self, "block_size", None if block_size is None else int(block_size))
+    def __init__(self, dtype: Any, block_size: Any = None, *, scale: str | None = None, signed: bool = True) -> None:
+        grid = _checked_grid(dtype, has_blocks=block_size is not None)
+        if scale not in (None, "e4m3") or (scale and (block_size is None or grid.name != "e2m1")):
+            raise ValueError(f"`scale` must be None for powers of two, or 'e4m3' for blocks of e2m1; got {scale!r}.")
+        can_fold = grid.has_nan and grid.ceiling is not None
+        object.__setattr__(self, "dtype", grid.dtype)
+        object.__setattr__(self, "block_size", _checked_block_size(block_size))
+        object.__setattr__(self, "scale", scale)
+        object.__setattr__(self, "signed", bool(signed) if can_fold else grid.steps_per_binade is None)
 
     @classmethod
     def of(cls, format: Any) -> Format:
@@ -58,31 +50,81 @@ class Format:
         return format if isinstance(format, Format) else cls(format)
 
     @property
+    def grid(self) -> Grid:
+        return GRIDS[self.dtype]
+
+    @property
+    def block(self) -> tuple[int, ...]:
+        """A block's shape, over the last axes. It is empty if the tensor has one scale."""
+        return (self.block_size,) if isinstance(self.block_size, int) else self.block_size or ()
+
+    @property
     def ceiling(self) -> float | None:
         """The largest magnitude that scaling gives the data; None if the scale is always 1."""
-        return _CEILINGS[self.dtype]
+        return self.grid.ceiling
 
     @property
     def bits(self) -> int:
-        return self.dtype.itemsize * 8
+        return self.grid.bits
 
     @property
     def largest(self) -> float:
-        return float(jnp.finfo(self.dtype).max)
+        return self.grid.largest
 
     @property
     def smallest(self) -> float:
-        """The least positive value. float32's subnormals don't count: hardware flushes them."""
-        info = jnp.finfo(self.dtype)
-        return float(info.smallest_subnormal if self.ceiling else info.smallest_normal)
+        """The least positive value."""
+        return self.grid.smallest / self.fold
+
+    @property
+    def fold(self) -> float:
+        """In an unsigned float, an x below the normal range is held as `-x * fold`. Otherwise 1."""
+        if self.signed or not self.grid.has_nan:
+            return 1.0
+        return 2.0 ** math.floor(math.log2(self.largest / self.grid.smallest_normal))
+
+    def for_rank(self, ndim: int) -> Format:
+        """The format for a tensor with this many axes. A scalar has no blocks, and so needs a type that does without."""
+        if ndim >= len(self.block):
+            return self
+        if ndim:
+            return dataclasses.replace(self, block_size=self.block[-1])
+        return Format(self.dtype if self.grid.has_nan else jnp.float16, signed=self.signed)
 
     def __str__(self) -> str:
-        name = next((alias for alias, dtype in _ALIASES.items() if dtype == self.dtype), self.dtype.name)
-        return name if self.block_size is None else f"{name}/{self.block_size}"
+        parts = [self.grid.name, "x".join(map(str, self.block)), self.scale]
+        return "/".join(filter(None, parts))
 
     def __repr__(self) -> str:
-        blocks = "" if self.block_size is None else f", block_size={self.block_size}"
-        return f"Format({self.dtype.name!r}{blocks})"
+        options = {"block_size": self.block_size, "scale": self.scale, "signed": None if self.fold == 1 else False}
+        given = "".join(f", {name}={value!r}" for name, value in options.items() if value is not None)
+        return f"Format({self.dtype.name if self.grid.has_nan else self.grid.name!r}{given})"
+
+
+def _checked_grid(dtype: Any, has_blocks: bool) -> Grid:
+    if isinstance(dtype, int | float | np.generic | np.ndarray | jax.Array):  # NumPy would take a number's own type
+        raise ValueError(f"`dtype` takes a type, such as jnp.float16, but got {dtype!r}. The scale is measured.")
+    try:
+        grid = GRIDS.get(np.dtype(_BY_NAME.get(dtype, dtype)))
+    except TypeError:
+        grid = None
+    if grid is None or not (has_blocks or grid.has_nan):
+        alone, blocked = (", ".join(g.name for g in GRIDS.values() if g.has_nan == kind) for kind in (True, False))
+        problem = "can't have the type" if grid is None else "needs a block_size to have the type"
+        raise ValueError(f"Scaled data {problem} {dtype!r}. Use one of: {alone}; or with blocks, {blocked}.")
+    return grid
+
+
+def _checked_block_size(block_size: Any) -> int | tuple[int, int] | None:
+    if block_size is None:
+        return None
+    sizes = block_size if isinstance(block_size, tuple | list) and len(block_size) == 2 else (1, block_size)
+    if not all(isinstance(size, int | np.integer) and not isinstance(size, bool) and size >= 1 for size in sizes):
+        raise ValueError(
+            f"block_size must be a positive integer, a pair of them, or None for one scale; got {block_size!r}."
+        )
+    rows, columns = map(int, sizes)
+    return columns if rows == 1 else (rows, columns)
 
 
 FLOAT32 = Format(jnp.float32)

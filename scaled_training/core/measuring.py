@@ -62,9 +62,12 @@ def measure(x: jax.Array, then: Callable[[jax.Array], jax.Array] | None = None) 
     return _largest(_magnitude_bits(x), lambda bits: _magnitude(bits) if then is None else then(_magnitude(bits)))
 
 
-def measure_blocks(x: jax.Array, block_size: int, axis: int = -1) -> jax.Array:
-    blocks = _magnitude_bits(split_blocks(x, block_size, axis))
-    return _magnitude(jnp.max(blocks, axis=axis % x.ndim + 1, initial=0))
+def measure_blocks(x: jax.Array, block: Sequence[int], axes: Sequence[int], finite_only: bool = True) -> jax.Array:
+    """Each block's largest magnitude. Unless `finite_only`, that is infinity or NaN where the block holds one."""
+    bits = _magnitude_bits(x) if finite_only else _unsigned_bits(x)
+    for size, axis in sorted(zip(block, axes, strict=True), key=lambda pair: -pair[1]):
+        bits = jnp.max(split_blocks(bits, size, axis), axis=axis + 1, initial=0)
+    return _magnitude(bits) if finite_only else from_bits(bits >> 1)
 
 
 @jax.jit

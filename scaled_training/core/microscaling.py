@@ -1,4 +1,4 @@
-"""Matmuls and convolutions on MX operands: 8-bit values in blocks along the contraction."""
+"""Matmuls and convolutions on operands of 8 or 4 bits, in blocks along the contraction."""
 
 from __future__ import annotations
 
@@ -8,54 +8,76 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from scipy.linalg import hadamard
 
-from . import measuring, rounding, scaling, scheduling
-from .blocks import spread_blocks
+from . import noise, rounding, scaling, scheduling
+from .blocks import block_count, repeat, spread_blocks
 from .formats import Format
 from .mesh import explicit_spec, varying_axes
 
+_NATIVE_BLOCK = 32  # the longest that hardware scales
+
 
 class Blocks(NamedTuple):
-    """The 8-bit values as float32, the blocks' scales, and their product, which bfloat16 holds exactly."""
+    """The narrow values as float32, the blocks' scales, and their product, which bfloat16 holds exactly.
+
+    The true values are that product times any `outer` scale.
+    """
 
     values: jax.Array
     scales: jax.Array
     product: jax.Array
+    outer: tuple[jax.Array, ...]
 
 
-# Rounds the left (0) or right (1) operand along an axis.
-Round = Callable[[int, jax.Array, int], Blocks]
+# Rounds the left (0) or right (1) operand. The axes are a free one, for blocks with rows, and the contraction.
+Round = Callable[[int, jax.Array, tuple[int, int]], Blocks]
 
 
-@jax.jit(static_argnames=("format", "axis"))
-def round_blocks(x: jax.Array, format: Format, axis: int) -> Blocks:
-    assert format.block_size is not None
-    scale = scaling.scale_for(measuring.measure_blocks(x, format.block_size, axis), format)
-    values = rounding.round_nearest(x * spread_blocks(rounding.reciprocal(scale), format.block_size, x, axis), format)
-    return Blocks(values, scale, (values * spread_blocks(scale, format.block_size, x, axis)).astype(jnp.bfloat16))
+@jax.jit(static_argnames=("format", "axes", "stochastic"))
+def round_blocks(x: jax.Array, format: Format, axes: tuple[int, ...], stochastic: bool = False) -> Blocks:
+    axes = axes[-len(format.block) :]
+    fitted, scales, outer = scaling.fit_blocks(x, format, axes, may_clip=not stochastic)
+    spread = spread_blocks(scales, format.block, axes, x)
+    if stochastic:
+        values = rounding.round_stochastic(fitted, format, noise.content_noise(x, math.prod(outer, start=spread)))
+    else:
+        values = rounding.round_nearest(fitted, format)
+    return Blocks(values, scales, (values * spread).astype(jnp.bfloat16), outer)
 
 
-def convolution_operands(a: jax.Array, b: jax.Array, round: Round, params: Any) -> tuple[jax.Array, jax.Array]:
+def convolution_operands(a: jax.Array, b: jax.Array, round: Round, params: Any) -> tuple[Blocks, Blocks]:
     """Blocks run along the input features of one group. XLA has no block-scaled convolution."""
     numbers, groups = params["dimension_numbers"], params["feature_group_count"]
-    axis = numbers.lhs_spec[1]
+    batch, axis = numbers.lhs_spec[:2]
     grouped = a.reshape(*a.shape[:axis], groups, -1, *a.shape[axis + 1 :]) if groups > 1 else a
-    return round(0, grouped, axis + (groups > 1)).product.reshape(a.shape), round(1, b, numbers.rhs_spec[1]).product
+    lhs = round(0, grouped, (batch + (groups > 1 and batch > axis), axis + (groups > 1)))
+    return lhs._replace(product=lhs.product.reshape(a.shape)), round(1, b, tuple(numbers.rhs_spec[:2]))
 
 
-def matmul(a: jax.Array, b: jax.Array, round: Round, numbers: Any, formats: Sequence[Format], result: Any) -> jax.Array:
-    """`dot_general` of float32 operands, with the shape, type and sharding of the abstract `result`."""
+def matmul(
+    a: jax.Array, b: jax.Array, round: Round, numbers: Any, formats: Sequence[Format], mixed: int, result: Any
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    """`dot_general` of float32 operands, and their outer scales. Its type is that of the abstract `result`.
 
-    def multiply(a: jax.Array, b: jax.Array) -> jax.Array:
+    If `mixed` is not 0, groups of that many terms first go through a Hadamard transform.
+    """
+
+    def multiply(a: jax.Array, b: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
         contracting, batch = numbers
         (a, a_axis), (b, b_axis) = _as_matrices(a, contracting[0], batch[0]), _as_matrices(b, contracting[1], batch[1])
-        product = _multiply(round(0, a, a_axis), round(1, b, b_axis), (a_axis, b_axis), formats, result.dtype)
-        return product.reshape(result.shape)
+        if mixed:
+            a, b = _mix(a, a_axis, mixed), _mix(b, b_axis, mixed)
+        lhs, rhs = round(0, a, (3 - a_axis, a_axis)), round(1, b, (3 - b_axis, b_axis))
+        product = _multiply(lhs, rhs, (a_axis, b_axis), formats, result.dtype)
+        return product.reshape(result.shape), lhs.outer + rhs.outer
 
     if any(axis is not None for x in (a, b) for axis in explicit_spec(x)):
         # Merging sharded axes has no explicit-mode type, so the compiler lays out this one product.
-        return jax.sharding.auto_axes(multiply, out_sharding=result.sharding)(a, b)
+        whole = tuple(result.sharding.update(spec=jax.P()) for format in formats if format.scale)
+        return jax.sharding.auto_axes(multiply, out_sharding=(result.sharding, whole))(a, b)
     return multiply(a, b)
 
 
@@ -68,6 +90,20 @@ def _as_matrices(x: jax.Array, contracting: Sequence[int], batch: Sequence[int])
         [math.prod(x.shape[axis] for axis in group) for group in groups]
     )
     return x, 2 if contraction_last else 1
+
+
+def _padded(x: jax.Array, axis: int, multiple: int) -> jax.Array:
+    return jnp.pad(x, [(0, -size % multiple if i == axis else 0) for i, size in enumerate(x.shape)])
+
+
+def _mix(x: jax.Array, axis: int, size: int) -> jax.Array:
+    """An orthogonal map of each group along the axis. Done to both operands, it leaves their product as it was."""
+    signs = np.random.RandomState(0).choice([-1, 1], (size, 1))  # the same at every step, as in Transformer Engine
+    matrix = np.float32(signs * hadamard(size) / math.sqrt(size))
+    x = _padded(x, axis, size)
+    groups = x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :])
+    spec = "bfgi,ij->bfgj" if axis == 2 else "bgif,ij->bgjf"
+    return jnp.einsum(spec, groups, matrix, precision=lax.Precision.HIGHEST).reshape(x.shape)
 
 
 def _multiply(a: Blocks, b: Blocks, axes: tuple[int, int], formats: Sequence[Format], dtype: Any) -> jax.Array:
@@ -95,5 +131,11 @@ def _multiply(a: Blocks, b: Blocks, axes: tuple[int, int], formats: Sequence[For
 
 
 def _packed(x: Blocks, format: Format, axis: int) -> tuple[jax.Array, jax.Array]:
-    padding = [(0, -size % (format.block_size or 1) if i == axis else 0) for i, size in enumerate(x.values.shape)]
-    return jnp.pad(x.values, padding).astype(format.dtype), scaling.pack_block_scale(x.scales)
+    """The operand as `scaled_dot` takes it. A larger block repeats its scale, for each row and each 32 entries."""
+    *rows, length = format.block
+    size, scales = _NATIVE_BLOCK if length % _NATIVE_BLOCK == 0 else length, x.scales
+    if rows:
+        scales = repeat(scales, rows[0], 3 - axis, x.values.shape[3 - axis])
+    if size < length:
+        scales = repeat(scales, length // size, axis, block_count(x.values.shape[axis], size))
+    return _padded(x.values, axis, size).astype(format.dtype), scaling.pack_block_scale(scales, format)

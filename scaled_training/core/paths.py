@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import difflib
+from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -24,6 +25,18 @@ def matches(pattern: str, path: Path) -> bool:
         all(_part_matches(name, part) for name, part in zip(path[start:], parts, strict=False))
         for start in range(len(path) - len(parts) + 1)
     )
+
+
+def check_patterns(patterns: Iterable[str], paths: Collection[Path], role: str, kind: str) -> None:
+    """Raises if a pattern matches none of the paths."""
+    for pattern in patterns:
+        if not any(matches(pattern, path) for path in paths):
+            names = sorted({part for path in paths for part in path})
+            close = difflib.get_close_matches(pattern, names) or names[:12]
+            raise ValueError(
+                f"The {role} {pattern!r} matches no {kind}. Correct or remove it. "
+                f"Names that would match include: {', '.join(close) or '(none)'}."
+            )
 
 
 def _part_matches(name: str, part: str) -> bool:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
 from .formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, Format
-from .paths import Path, matches
+from .paths import Path, check_patterns, matches
 
 _FORMAT_FIELDS = ("activations", "operands", "gradient_operands", "params", "first_moment", "second_moment")
+_OPTIONAL_FIELDS = ("weight_operands", "frozen", "hadamard_size", "stochastic_gradients")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -27,6 +27,10 @@ class Policy:
       first_moment: optimizer state that averages gradients.
       second_moment: optimizer state that averages their squares.
       overrides: `(pattern, policy)` pairs for layers or parameters; the last one that matches wins.
+      weight_operands: if not None, the format of an operand that is a parameter.
+      frozen: parameters that aren't trained. None is E4M3 if operands have 8 bits or fewer, and otherwise `params`.
+      hadamard_size: if not 0, a weight gradient's operands are first mixed in groups of this many, to spread outliers.
+      stochastic_gradients: whether gradient operands in blocks round stochastically.
     """
 
     activations: Format = FLOAT16
@@ -36,24 +40,45 @@ class Policy:
     first_moment: Format = FLOAT16
     second_moment: Format = FLOAT16
     overrides: tuple[tuple[str, Policy], ...] = ()
+    weight_operands: Format | None = None
+    frozen: Format = None  # type: ignore[assignment]
+    hadamard_size: int = 0
+    stochastic_gradients: bool = False
 
     def __post_init__(self) -> None:
         for field in _FORMAT_FIELDS:
             object.__setattr__(self, field, Format.of(getattr(self, field)))
+        usual_frozen = E4M3 if self.operands.bits <= 8 else self.params
+        object.__setattr__(self, "frozen", usual_frozen if self.frozen is None else Format.of(self.frozen))
+        if self.weight_operands is not None:
+            object.__setattr__(self, "weight_operands", Format.of(self.weight_operands))
         if self.activations.bits < 16 or self.activations.block_size:
             raise ValueError(
                 f"Activations can't be {self.activations}: use float16, bfloat16 or float32 with one scale per tensor. "
                 "8-bit and block formats are for operands, parameters and moments."
             )
-        first, second = self.operands, self.gradient_operands
-        if first != second and not (first.bits == second.bits == 8 and first.block_size == second.block_size):
-            raise ValueError(
-                f"A matmul can't multiply {first} by {second}. Give operands and gradient_operands the same "
-                "format, or two 8-bit formats with the same block size."
-            )
-        if first.block_size and (first.bits != 8 or first.block_size < 2):
-            raise ValueError(f"Operands can't be {first}: their blocks need an 8-bit type and at least 2 entries.")
+        for field in {*_FORMAT_FIELDS, "weight_operands", "frozen"} - {"second_moment"}:
+            if getattr(self, field) is not None and not getattr(self, field).signed:
+                raise ValueError(f"{field} can't be {getattr(self, field)!r}, which has no negative values.")
+        self._check_operands()
         object.__setattr__(self, "overrides", _checked_overrides(self.overrides))
+
+    def _check_operands(self) -> None:
+        first = self.operands
+        for other in (first, self.gradient_operands, self.weight_operands or first):
+            are_alike = first.block[-1:] == other.block[-1:] and first.scale == other.scale
+            if first != other and not (max(first.bits, other.bits) <= 8 and are_alike):
+                raise ValueError(
+                    f"A matmul can't multiply {first} by {other}. Give operands, gradient_operands and weight_operands "
+                    "the same format, or formats of at most 8 bits with the same block size and kind of scale."
+                )
+            if other.block and (other.grid.name not in ("e4m3", "e5m2", "e2m1") or other.block[-1] < 2):
+                raise ValueError(f"Operands can't be {other}: their blocks need an 8-bit type or e2m1, and at least 2 entries.")
+        size = self.hadamard_size
+        if not isinstance(size, int) or size < 0 or size & (size - 1):
+            raise ValueError(f"hadamard_size must be a power of two, or 0 for no transform; got {size!r}.")
+        if (size or self.stochastic_gradients) and not first.block:
+            raise ValueError(f"hadamard_size and stochastic_gradients need operands in blocks, not {first}.")
 
     @classmethod
     def of(cls, policy: PolicyLike) -> Policy:
@@ -90,18 +115,24 @@ class Policy:
 
     def check_overrides(self, paths: Collection[Path], kind: str) -> None:
         """Raises if an override matches none of the paths."""
-        for pattern, _ in self.overrides:
-            if not any(matches(pattern, path) for path in paths):
-                names = sorted({part for path in paths for part in path})
-                close = difflib.get_close_matches(pattern, names) or names[:12]
-                raise ValueError(
-                    f"The policy override {pattern!r} matches no {kind}. Correct or remove it. "
-                    f"Names that would match include: {', '.join(close) or '(none)'}."
-                )
+        check_patterns(dict(self.overrides), paths, "policy override", kind)
+
+    def stored(self, field: str, path: Path, ndim: int) -> Format:
+        """The format of a parameter or of its moment. Vectors are few and sensitive, and stay as `fp8` holds them.
+
+        A stack of vectors, as a scanned model has, is known by Flax's names for them.
+        """
+        format: Format = getattr(self.at(path), field)
+        is_vector = ndim < 2 or path[-1:] in (("bias",), ("scale",))
+        if field == "frozen":
+            return self.stored("params", path, ndim) if is_vector and format.bits <= 8 else format
+        return getattr(_FP8, field) if is_vector and not format.grid.has_nan else format
 
     def __repr__(self) -> str:
         if self.name == "custom":
-            base = f"Policy({', '.join(f'{field}={getattr(self, field)!r}' for field in _FORMAT_FIELDS)})"
+            usual = Policy(*(getattr(self, field) for field in _FORMAT_FIELDS))
+            fields = [*_FORMAT_FIELDS, *(name for name in _OPTIONAL_FIELDS if getattr(self, name) != getattr(usual, name))]
+            base = f"Policy({', '.join(f'{field}={getattr(self, field)!r}' for field in fields)})"
         else:
             base = f"Policy.of({self.name!r})"
         overrides = {pattern: p if p.name == "custom" else p.name for pattern, p in self.overrides}
@@ -129,11 +160,26 @@ def _uniform(format: Format) -> Policy:
 _MX = Format("e4m3", 32)
 # Squares span twice the exponents that gradients do, so the second moment takes E5M2's range.
 _FP8 = Policy(operands=E4M3, gradient_operands=E5M2, first_moment=_MX, second_moment=Format("e5m2", 32))
+_COMPACT = dataclasses.replace(_FP8, first_moment=Format("e2m1", 32), second_moment=Format("log4", 32))
+
+
+def _in_blocks(operands: Format, **recipe: Any) -> Policy:
+    return dataclasses.replace(_FP8, operands=operands, gradient_operands=operands, **recipe)
+
+
+_FP4_RECIPE = {"hadamard_size": 16, "stochastic_gradients": True}
 _PRESETS = {
     "fp32": _uniform(FLOAT32),
     "bf16": _uniform(BFLOAT16),
     "fp16": _uniform(FLOAT16),
     "fp8": _FP8,
-    "mxfp8": dataclasses.replace(_FP8, operands=_MX, gradient_operands=_MX),
+    "mxfp8": _in_blocks(_MX),
+    "fp8_compact": _COMPACT,
+    "fp8_minimal": dataclasses.replace(_COMPACT, params=Format("int8", 32)),
+    "fp8_blockwise": _in_blocks(Format("e4m3", 128), weight_operands=Format("e4m3", (128, 128))),
+    "mxfp4": _in_blocks(Format("e2m1", 32), **_FP4_RECIPE),
+    "nvfp4": _in_blocks(
+        Format("e2m1", 16, scale="e4m3"), weight_operands=Format("e2m1", (16, 16), scale="e4m3"), **_FP4_RECIPE
+    ),
 }
 DEFAULT_POLICY = _PRESETS["fp16"]

@@ -2,6 +2,7 @@
 
 Rounding saturates: a finite input never gives infinity or NaN. Ties go to even, and zero keeps its
 sign. Infinity and NaN pass through, except that E4M3, which has no infinity, turns it into NaN.
+The integer and 4-bit grids have neither: `scaling` puts them in the block's scale.
 On a CPU the 8-bit types go through bit arithmetic, which it runs several times faster than `astype`.
 """
 
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from . import packing
 from .formats import BFLOAT16, E4M3, E5M2, FLOAT32, Format
 from .scheduling import kept_rounded
 
@@ -44,15 +46,19 @@ def saturate(x: jax.Array, format: Format) -> jax.Array:
 
 def _spacing(x: jax.Array, format: Format) -> jax.Array:
     """The gap between the format's values around x."""
-    info = jnp.finfo(format.dtype)
-    binade = jnp.maximum(bits_of(x) & EXPONENT_MASK, constant_bits(float(info.smallest_normal)))
-    return from_bits(binade - (info.nmant << MANTISSA_BITS))
+    binade = jnp.maximum(bits_of(x) & EXPONENT_MASK, constant_bits(format.grid.smallest_normal))
+    return from_bits(binade - (format.grid.mantissa_bits << MANTISSA_BITS))
 
 
 def round_nearest(x: jax.Array, format: Format) -> jax.Array:
-    """The nearest value of an 8-bit format, as float32. x is within the format's range, or not finite."""
+    """The nearest value of a format of 8 bits or fewer, as float32. x is within the format's range, or not finite."""
     spacing = _spacing(x, format)
     return jnp.round(x * reciprocal(spacing)) * spacing
+
+
+def round_up(x: jax.Array, format: Format) -> jax.Array:
+    spacing = _spacing(x, format)
+    return jnp.ceil(x * reciprocal(spacing)) * spacing
 
 
 def round_stochastic(x: jax.Array, format: Format, noise: jax.Array) -> jax.Array:
@@ -63,18 +69,48 @@ def round_stochastic(x: jax.Array, format: Format, noise: jax.Array) -> jax.Arra
         rounded = from_bits((bits_of(x) + (noise >> 16).astype(jnp.int32)) & -0x10000)
         return jnp.where(jnp.isfinite(x), rounded, x)
     spacing = _spacing(x, format)
-    steps = x * reciprocal(spacing)
+    return _round_whole(x * reciprocal(spacing), noise) * spacing
+
+
+def _round_whole(steps: jax.Array, noise: jax.Array) -> jax.Array:
     below = jnp.floor(steps)
     uniform = (noise >> 8).astype(jnp.int32).astype(jnp.float32) * np.float32(2.0**-24)
     # Comparing, unlike floor(steps + uniform), can't move a value that is already representable.
-    return jnp.where(steps - below > uniform, below + 1, below) * spacing
+    return jnp.where(steps - below > uniform, below + 1, below)
 
 
 def encode(x: jax.Array, format: Format) -> jax.Array:
-    """float32 values that the format holds exactly, as its dtype."""
-    if format.bits != 8:
+    """float32 values that the format holds exactly, as its data."""
+    if format.bits == 4:
+        return packing.pack(_half_byte(x, format))
+    if format.dtype not in (E4M3.dtype, E5M2.dtype):
         return x.astype(format.dtype)
     return lax.platform_dependent(x, cpu=lambda x: _encode_bits(x, format), default=lambda x: x.astype(format.dtype))
+
+
+def _half_byte(x: jax.Array, format: Format) -> jax.Array:
+    if jnp.issubdtype(format.dtype, jnp.integer):
+        return x.astype(jnp.int32) & 15
+    grid, magnitude = format.grid, jnp.abs(x)
+    normal = (bits_of(magnitude) - constant_bits(grid.smallest_normal / 2)) >> (MANTISSA_BITS - grid.mantissa_bits)
+    subnormal = (magnitude * np.float32(1 / grid.smallest)).astype(jnp.int32)
+    return jnp.where(magnitude < grid.smallest_normal, subnormal, normal) | ((bits_of(x) >> 28) & 8)
+
+
+def _from_half_byte(code: jax.Array, format: Format) -> jax.Array:
+    grid = format.grid
+    if grid.steps_per_binade:
+        binade, step = jnp.divmod(code - 1, grid.steps_per_binade)
+        x = from_bits(constant_bits(1.0) + (binade << MANTISSA_BITS))
+        for index in range(1, grid.steps_per_binade):
+            x = jnp.where(step == index, x * np.float32(2 ** (index / grid.steps_per_binade)), x)
+        return jnp.where(code == 0, np.float32(0), x)
+    if jnp.issubdtype(format.dtype, jnp.integer):
+        return ((code ^ 8) - 8).astype(jnp.float32)
+    magnitude = code & 7
+    normal = (magnitude << (MANTISSA_BITS - grid.mantissa_bits)) + constant_bits(grid.smallest_normal / 2)
+    subnormal = bits_of(magnitude.astype(jnp.float32) * np.float32(grid.smallest))
+    return from_bits(jnp.where(magnitude >> grid.mantissa_bits == 0, subnormal, normal) | ((code & 8) << 28))
 
 
 def _encode_bits(x: jax.Array, format: Format) -> jax.Array:
@@ -86,8 +122,16 @@ def _encode_bits(x: jax.Array, format: Format) -> jax.Array:
     return lax.bitcast_convert_type(code.astype(jnp.uint8), format.dtype)
 
 
+def decode_as(data: jax.Array, format: Format, padding: int = 0) -> jax.Array:
+    """A format's data as float32. This undoes `cast`."""
+    if format.bits == 4:
+        return _from_half_byte(packing.unpack(data, padding), format)
+    x = decode(data)
+    return x if format.fold == 1 else jnp.where(x < 0, x * np.float32(-1 / format.fold), x)
+
+
 def decode(data: jax.Array) -> jax.Array:
-    """Any supported type, as float32."""
+    """Data whose type says how to read it, as float32."""
     if data.dtype not in (E4M3.dtype, E5M2.dtype):
         return data.astype(jnp.float32)
     return lax.platform_dependent(data, cpu=_decode_bits, default=lambda data: data.astype(jnp.float32))
@@ -104,9 +148,17 @@ def _decode_bits(data: jax.Array) -> jax.Array:
 
 
 def cast(x: jax.Array, format: Format, noise: jax.Array | None = None) -> jax.Array:
-    """float32 within the format's range to its dtype: to nearest, or stochastically given `noise`."""
+    """float32 within the format's range to its data: to nearest, or stochastically given `noise`."""
+    if steps := format.grid.steps_per_binade:
+        # Unbiased in the logarithm. A second moment's noise would lengthen Adam's steps, and this shortens them as much.
+        code = jnp.minimum(jnp.where(x < 1, x, 1 + steps * jnp.log2(x)), 2**format.bits - 1)
+        return packing.pack(jnp.round(code) if noise is None else _round_whole(code, noise))
+    if format.fold != 1:
+        x = jnp.where(x < format.grid.smallest_normal, jnp.where(x > 0, x * np.float32(-format.fold), 0), x)
     if noise is not None:
         return encode(round_stochastic(x, format, noise), format)
+    if not format.grid.has_nan:
+        return encode(round_nearest(x, format), format)
 
     def native(x: jax.Array) -> jax.Array:
         return kept_rounded(x.astype(format.dtype))

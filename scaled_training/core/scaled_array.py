@@ -13,8 +13,8 @@ import numpy as np
 from flax import serialization
 
 from . import scaling
-from .blocks import block_count
 from .formats import Format
+from .layout import Layout
 from .markers import refuse_derivative
 
 
@@ -25,34 +25,54 @@ class ScaledArray:
     Invariants:
       * `scale` is a power of two from 2^-126 to 2^126. Zero, infinity and NaN live in `data` alone.
       * Without blocks, `scale` is a float32 scalar. `vmap` and `scan` may stack it along leading axes.
-      * With blocks, `scale` has one E8M0 byte for each `block_size` entries of the last axis. The last
-        block may be short.
+      * With blocks, `scale` has one E8M0 byte for each. They run along the last axes, and the last may be short.
+      * Where `format` says more than the data's type does, only `asarray` can read the parts. 4-bit data has two
+        entries in a byte. An unsigned format uses the sign bit for range. E4M3 scales are under an `outer_scale`.
 
     Operators and indexing widen, and return plain arrays. As a pytree its leaves are `data` and `scale`,
     so use `st.tree`, or call `asarray` first, for leafwise arithmetic on a tree that holds one.
     """
 
-    __slots__ = ("block_size", "data", "scale")
+    __slots__ = ("data", "layout", "outer_scale", "scale")
     __array_priority__ = 1000  # NumPy's operators defer to ours
 
-    def __init__(self, data: Any, scale: Any, block_size: int | None = None) -> None:
+    def __init__(self, data: Any, scale: Any, block_size: int | tuple[int, int] | None = None) -> None:
         # No checks here: JAX rebuilds pytrees around shardings, axes and other things that aren't arrays.
         self.data = data
         self.scale = scale
-        self.block_size = block_size
-
-    def tree_flatten_with_keys(self) -> tuple[Any, int | None]:
-        key = jax.tree_util.GetAttrKey
-        return ((key("data"), self.data), (key("scale"), self.scale)), self.block_size
+        self.outer_scale: Any = None
+        self.layout = Layout(block_size)
 
     @classmethod
-    def tree_unflatten(cls, block_size: int | None, children: Any) -> ScaledArray:
-        data, scale = children
-        return cls(data, scale, block_size)
+    def of(cls, layout: Layout, data: Any, scale: Any, outer_scale: Any = None) -> ScaledArray:
+        """From another one's `layout`, and parts like its own."""
+        array = cls(data, scale)
+        array.layout, array.outer_scale = layout, outer_scale
+        return array
+
+    def parts(self) -> dict[str, Any]:
+        outer = {"outer_scale": self.outer_scale} if self.layout.has_outer_scale else {}
+        return {"data": self.data, "scale": self.scale, **outer}
+
+    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+        return [(jax.tree_util.GetAttrKey(name), part) for name, part in self.parts().items()], self.layout
+
+    @classmethod
+    def tree_unflatten(cls, layout: Any, children: Any) -> ScaledArray:
+        return cls.of(layout, *children)
+
+    @property
+    def block_size(self) -> Any:
+        return self.layout.block_size
+
+    @property
+    def frozen(self) -> bool:
+        """Whether this is a parameter that a train state never changes."""
+        return self.layout.frozen
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.data.shape)
+        return self.layout.shape(self.data)
 
     @property
     def ndim(self) -> int:
@@ -69,11 +89,10 @@ class ScaledArray:
 
     @property
     def format(self) -> Format:
-        return Format(self.data.dtype, self.block_size)
+        return self.layout.format(self.data)
 
     def __jax_array__(self) -> jax.Array:
-        data, scale = checked_parts(self)
-        return scaling.widen_saturating(*refuse_derivative((data, scale)), self.block_size)
+        return scaling.widen_saturating(*refuse_derivative(checked_parts(self)), layout=self.layout)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.__jax_array__(), dtype=dtype)
@@ -88,15 +107,16 @@ class ScaledArray:
         return format(self.__jax_array__(), spec) if spec else repr(self)
 
     def __len__(self) -> int:
-        return len(self.data)
+        return self.shape[0] if self.ndim else len(self.data)
 
     def __iter__(self) -> Iterator[jax.Array]:
         return iter(self.__jax_array__())
 
     def __repr__(self) -> str:
-        if not hasattr(self.data, "dtype") or not hasattr(self.scale, "dtype") or self.data.dtype.kind in "biu":
+        are_arrays = hasattr(self.data, "dtype") and hasattr(self.scale, "dtype")
+        if not are_arrays or self.scale.dtype.kind in "biu" or self.layout.spoiled:
             return f"ScaledArray(data={self.data!r}, scale={self.scale!r}, block_size={self.block_size})"
-        held = f"shape={self.shape}, data={self.data.dtype.name}"
+        held = f"shape={self.shape}, data={(self.layout.named_format or self.data).dtype.name}"
         if self.block_size is not None:
             held += f", block_size={self.block_size}"
         if not all(_is_readable(part) for part in (self.data, self.scale)):
@@ -118,21 +138,24 @@ def _is_readable(x: Any) -> bool:
     return isinstance(x, np.ndarray) or (isinstance(x, jax.Array) and x.is_fully_addressable and not x.is_deleted())
 
 
-def checked_parts(x: ScaledArray) -> tuple[jax.Array, jax.Array]:
-    """The data and scale as JAX arrays, once they are known to fit each other."""
-    data, scale = jnp.asarray(x.data), jnp.asarray(x.scale)
-    Format(data.dtype, x.block_size)
-    if x.block_size is None:
-        expected = data.shape[: scale.ndim]
-    else:
-        expected = (*data.shape[:-1], block_count(data.shape[-1], x.block_size))
+def checked_parts(x: ScaledArray) -> tuple[jax.Array, ...]:
+    """The data and scales as JAX arrays, once they are known to fit each other."""
+    data, scale, *outer = map(jnp.asarray, x.parts().values())
+    format = x.layout.format(data)
+    if format.bits == 4 and (data.dtype != np.uint8 or x.layout.named_format is None):
+        raise ValueError(f"{format} data is packed into uint8, but this is {data.dtype}. Use st.as_scaled_array.")
+    expected = x.layout.block_counts(data) if format.block else data.shape[: scale.ndim]
     if scale.shape != expected:
         raise ValueError(
             f"A ScaledArray with data of shape {data.shape} and block_size={x.block_size} needs a scale of shape "
             f"{expected if x.block_size else ()}, but has {scale.shape}. Was it sliced or reshaped leaf by leaf? "
             "Call st.asarray first."
         )
-    return data, scale if scale.dtype == scaling.BLOCK_SCALE_DTYPE else scale.astype(jnp.float32)
+    return data, scale if outer or scale.dtype == scaling.BLOCK_SCALE_DTYPE else scale.astype(jnp.float32), *outer
+
+
+def checked(x: ScaledArray) -> ScaledArray:
+    return ScaledArray.of(x.layout, *checked_parts(x))
 
 
 def is_scaled(x: Any) -> bool:
@@ -145,7 +168,7 @@ def widened(x: Any) -> Any:
 
 def widened_cheaply(x: Any) -> Any:
     """As `widened`, for an optimizer's values: they are nowhere near float32's limit, and need no saturating."""
-    return scaling.widen_plainly(*refuse_derivative(checked_parts(x)), x.block_size) if is_scaled(x) else x
+    return scaling.widen_plainly(*refuse_derivative(checked_parts(x)), layout=x.layout) if is_scaled(x) else x
 
 
 def _widening(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -165,19 +188,27 @@ for _type in (float, int, bool):
     setattr(ScaledArray, f"__{_type.__name__}__", _widening(_type))
 
 
+def widens_exactly(saved: Any, target: Any) -> bool:
+    """Whether every value of one type of data is a value of the other."""
+    is_float = jnp.issubdtype(saved, jnp.floating)
+    return saved == target or (is_float and (target == jnp.float32 or (target == jnp.float16 and saved.itemsize == 1)))
+
+
 def _restore(target: ScaledArray, state: Any) -> ScaledArray:
-    if not isinstance(state, dict) or set(state) != {"data", "scale"}:
+    if not isinstance(state, dict) or not {"data", "scale"} <= set(state):
         raise ValueError(
             f"The saved value at {serialization.current_path()} is a plain array, and the target is a ScaledArray. "
             "Restore into st.asarray(target), then convert."
         )
-    found = state["data"].dtype, np.shape(state["scale"])
-    if found != (target.data.dtype, np.shape(target.scale)):
+    dtype, scale_shape = state["data"].dtype, np.shape(state["scale"])
+    is_same_kind = set(state) == set(target.parts()) and scale_shape == np.shape(target.scale)
+    if not (is_same_kind and widens_exactly(dtype, target.data.dtype)):
         raise ValueError(
-            f"The saved value at {serialization.current_path()} has {found[0]} data and a scale of shape {found[1]}, "
+            f"The saved value at {serialization.current_path()} has {dtype} data and a scale of shape {scale_shape}, "
             f"and the target is {target.format}. Restore into a state made with the policy that it was saved under."
         )
-    return ScaledArray(state["data"], state["scale"], target.block_size)
+    data = state["data"] if dtype == target.data.dtype else state["data"].astype(target.data.dtype)
+    return ScaledArray.of(target.layout, **{**state, "data": data})
 
 
-serialization.register_serialization_state(ScaledArray, lambda x: {"data": x.data, "scale": x.scale}, _restore)
+serialization.register_serialization_state(ScaledArray, ScaledArray.parts, _restore)

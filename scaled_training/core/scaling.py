@@ -1,14 +1,16 @@
 """Chooses scales, and moves values between float32 and `data * scale`.
 
 A scale is a power of two from 2^-126 to 2^126, so it and its reciprocal are normal float32 numbers.
-Zero, infinity and NaN live in the data alone.
+Zero, infinity and NaN live in the data alone. Where the data has no NaN, a block that held one has a NaN for its scale.
+NVFP4's two scales are the exception: neither is a power of two.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +19,8 @@ from jax import lax
 
 from . import rounding
 from .blocks import spread_blocks
-from .formats import BFLOAT16, FLOAT32_MAX, Format
+from .formats import BFLOAT16, E4M3, FLOAT32_MAX, Format
+from .layout import PLAIN, Layout
 from .measuring import measure, measure_blocks
 from .noise import noise_bits
 from .rounding import EXPONENT_MASK, MANTISSA_BITS, bits_of, constant_bits, from_bits
@@ -46,18 +49,57 @@ def measured_scale(x: jax.Array, format: Format) -> jax.Array:
     return barrier([measure(x, _scale_chooser(format))])[0]  # or each of its readers would compute it
 
 
-def pack_block_scale(scale: jax.Array) -> jax.Array:
+class Fitted(NamedTuple):
+    """Values within a format's range, each block's scale as float32, and any scale that the whole tensor has too."""
+
+    values: jax.Array
+    scales: jax.Array
+    outer: tuple[jax.Array, ...]
+
+
+def fit_blocks(x: jax.Array, format: Format, axes: Sequence[int], may_clip: bool = True) -> Fitted:
+    """Scales the blocks of float32 x. An E4M3 scale is the nearest one, or the next one up unless it `may_clip`."""
+    largest = measure_blocks(x if format.grid.steps_per_binade is None else _nan_if_negative(x), format.block, axes, format.grid.has_nan)
+    if format.scale is None:
+        scales, outer = scale_for(largest, format), ()
+        values = x * spread_blocks(rounding.reciprocal(scales), format.block, axes, x)
+    else:
+        whole = jnp.maximum(measure(x) / np.float32(format.largest * E4M3.largest), np.float32(2.0**-116))
+        wanted, outer = jnp.minimum(largest / np.float32(format.largest) / whole, E4M3.largest), (whole,)
+        scales = rounding.round_nearest(wanted, E4M3) if may_clip else rounding.round_up(wanted, E4M3)
+        inverse = jnp.where(scales > 0, 1 / (scales * whole), 0)
+        values = rounding.saturate(x * spread_blocks(inverse, format.block, axes, x), format)
+    return Fitted(values, scales if format.grid.has_nan else jnp.where(jnp.isfinite(largest), scales, np.nan), outer)
+
+
+def _nan_if_negative(x: jax.Array) -> jax.Array:
+    return jnp.where(x < 0, np.float32(np.nan), x)
+
+
+def pack_block_scale(scale: jax.Array, format: Format) -> jax.Array:
+    if format.scale is not None:
+        return rounding.encode(scale, E4M3)
     return lax.bitcast_convert_type((bits_of(scale) >> MANTISSA_BITS).astype(jnp.uint8), BLOCK_SCALE_DTYPE)
 
 
-def scale_per_entry(scale: jax.Array, data: jax.Array, block_size: int | None) -> jax.Array:
-    """A stored scale as float32 that broadcasts against its data."""
+def _last_axes(x: jax.Array, format: Format) -> range:
+    return range(x.ndim - len(format.block), x.ndim)
+
+
+def _stacked(scale: jax.Array, x: jax.Array) -> jax.Array:
+    """`vmap` and `scan` stack a tensor's scale along the leading axes."""
+    return jnp.expand_dims(scale, range(scale.ndim, x.ndim)) if scale.ndim else scale
+
+
+def _factors(data: jax.Array, scales: Sequence[jax.Array], layout: Layout) -> tuple[jax.Array, jax.Array]:
+    """Stored data as float32, and its scale as float32 that broadcasts against that."""
+    format, (scale, *outer) = layout.format(data), scales
+    x = rounding.decode_as(data, format, layout.padding)
     if scale.dtype == BLOCK_SCALE_DTYPE:
         scale = from_bits(lax.bitcast_convert_type(scale, jnp.uint8).astype(jnp.int32) << MANTISSA_BITS)
-    if block_size is not None:
-        return spread_blocks(scale, block_size, data)
-    # `vmap` and `scan` stack scales along the leading axes.
-    return jnp.expand_dims(scale, range(scale.ndim, data.ndim)) if scale.ndim else scale
+    elif outer:
+        scale = rounding.decode(scale) * _stacked(outer[0], x)
+    return x, spread_blocks(scale, format.block, _last_axes(x, format), x) if format.block else _stacked(scale, x)
 
 
 @functools.partial(jax.jit, static_argnames=("format", "stay_positive"))
@@ -67,21 +109,21 @@ def narrow(
     bound: jax.Array | None = None,
     seed: jax.Array | None = None,
     stay_positive: bool = False,
-) -> tuple[jax.Array, jax.Array]:
-    """Returns `(data, scale)` for float32 x.
+) -> tuple[jax.Array, ...]:
+    """Returns the data and the scale for x, and then any outer scale.
 
     Args:
       x: the values.
-      format: the format. A 0-d x has no axis for blocks, so pass a per-tensor one.
+      format: the format, which suits the rank of x.
       bound: at least the largest finite magnitude of x, for a per-tensor format. Measured if None.
-      seed: a uint32 scalar to round stochastically with. None rounds to nearest.
+      seed: from `noise.seeds`, to round stochastically with. None rounds to nearest.
       stay_positive: never round a positive value to zero.
     """
-    positive = x > 0
-    if format.block_size is not None:
-        scale = scale_for(measure_blocks(x, format.block_size), format)
-        x = x * spread_blocks(rounding.reciprocal(scale), format.block_size, x)
-        scale = pack_block_scale(scale)
+    x = x.astype(jnp.float32)
+    positive, outer = x > 0, tuple[jax.Array, ...]()
+    if format.block:
+        x, scale, outer = fit_blocks(x, format, _last_axes(x, format), may_clip=seed is None)
+        scale = pack_block_scale(scale, format)
     elif format.ceiling is not None:
         scale = measured_scale(x, format) if bound is None else scale_for(bound, format)
         x = x * rounding.reciprocal(scale)
@@ -91,7 +133,7 @@ def narrow(
         x = rounding.saturate(x, format)
     if stay_positive:
         x = jnp.where(positive, jnp.maximum(x, np.float32(format.smallest)), x)
-    return rounding.cast(x, format, None if seed is None else noise_bits(seed, x.shape)), scale
+    return rounding.cast(x, format, None if seed is None else noise_bits(seed, x.shape)), scale, *outer
 
 
 @functools.partial(jax.jit, static_argnames=("format", "may_exceed"))
@@ -119,30 +161,28 @@ def _even_halves(scales: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
 @jax.jit
 def widen_product(data: jax.Array, scales: tuple[jax.Array, ...]) -> jax.Array:
     """`data` times each scale, as float32."""
-    return functools.reduce(
-        jnp.multiply, (scale_per_entry(scale, data, None) for scale in scales), rounding.decode(data)
-    )
+    return functools.reduce(jnp.multiply, (_stacked(scale, data) for scale in scales), rounding.decode(data))
 
 
-@functools.partial(jax.jit, static_argnames="block_size")
-def widen_plainly(data: jax.Array, scale: jax.Array, block_size: int | None = None) -> jax.Array:
-    return rounding.decode(data) * scale_per_entry(scale, data, block_size)
+@functools.partial(jax.jit, static_argnames="layout")
+def widen_plainly(data: jax.Array, *scales: jax.Array, layout: Layout = PLAIN) -> jax.Array:
+    return jnp.multiply(*_factors(data, scales, layout))
 
 
-@functools.partial(jax.jit, static_argnames="block_size")
-def widen(data: jax.Array, scale: jax.Array, block_size: int | None = None) -> jax.Array:
+@functools.partial(jax.jit, static_argnames="layout")
+def widen(data: jax.Array, *scales: jax.Array, layout: Layout = PLAIN) -> jax.Array:
     """`data * scale` as float32. Whatever `narrow` made of finite values stays finite."""
-    factor, ceiling = scale_per_entry(scale, data, block_size), Format(data.dtype).ceiling
+    (x, factor), ceiling = _factors(data, scales, layout), layout.format(data).ceiling
     if ceiling is not None:
         # Under the largest scale, `finfo.max` rounds up to 2^128. One bit less in the factor brings it back.
         largest_scale = constant_bits(2.0 ** (128 - math.floor(math.log2(ceiling))))
         factor = from_bits(bits_of(factor) - (bits_of(factor) == largest_scale).astype(jnp.int32))
-    return rounding.decode(data) * factor
+    return x * factor
 
 
-@functools.partial(jax.jit, static_argnames="block_size")
-def widen_saturating(data: jax.Array, scale: jax.Array, block_size: int | None = None) -> jax.Array:
-    """The exact product, for any data and scale. Finite data gives finite values."""
-    x = rounding.decode(data)
-    product = x * scale_per_entry(scale, data, block_size)
-    return jnp.where(jnp.abs(x) == np.inf, x, lax.clamp(-FLOAT32_MAX, product, FLOAT32_MAX))
+@functools.partial(jax.jit, static_argnames="layout")
+def widen_saturating(data: jax.Array, *scales: jax.Array, layout: Layout = PLAIN) -> jax.Array:
+    """The exact product, for any data and scale. Finite data and scales give finite values."""
+    x, factor = _factors(data, scales, layout)
+    product = jnp.where(jnp.abs(x) == np.inf, x, lax.clamp(-FLOAT32_MAX, x * factor, FLOAT32_MAX))
+    return product if layout.format(data).grid.has_nan else jnp.where(jnp.isfinite(factor), product, np.nan)

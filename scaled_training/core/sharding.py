@@ -34,18 +34,24 @@ def leaf_sharding(leaf: Any, sharding: Any) -> Any:
     if not is_scaled(leaf):
         return sharding
     if isinstance(sharding, PartitionSpec):
-        return ScaledArray(sharding, _scale_spec(leaf, sharding, None), leaf.block_size)
+        return ScaledArray.of(leaf.layout, *_specs(leaf, sharding, None))
     if isinstance(sharding, NamedSharding):
-        scale = sharding.update(spec=_scale_spec(leaf, sharding.spec, sharding.mesh))
-        return ScaledArray(sharding, scale, leaf.block_size)
-    return ScaledArray(sharding, sharding, leaf.block_size)
+        specs = _specs(leaf, sharding.spec, sharding.mesh)
+        return ScaledArray.of(leaf.layout, *(sharding.update(spec=spec) for spec in specs))
+    return ScaledArray.of(leaf.layout, *(sharding for _ in leaf.parts()))
 
 
-def _scale_spec(x: ScaledArray, spec: PartitionSpec, mesh: Any) -> PartitionSpec:
-    axes = list(spec)[: x.scale.ndim]
-    if x.block_size is not None and len(axes) == x.ndim and x.shape[-1] % (x.block_size * shard_count(axes[-1], mesh)):
-        axes[-1] = None
-    return PartitionSpec(*axes)
+def _specs(x: ScaledArray, spec: PartitionSpec, mesh: Any) -> list[PartitionSpec]:
+    """For each part. One that holds a value for each block or pair is whole along an axis where a shard would cut one."""
+
+    def for_groups(group: tuple[int, ...], ndim: int) -> PartitionSpec:
+        sizes = (1,) * (x.ndim - len(group)) + group
+        axes = zip(spec, sizes, x.shape[:ndim], strict=False)
+        return PartitionSpec(*(None if size > 1 and n % (size * shard_count(a, mesh)) else a for a, size, n in axes))
+
+    data = for_groups((2,), x.ndim) if x.format.bits == 4 else spec
+    outer = [for_groups((), x.outer_scale.ndim)] if x.layout.has_outer_scale else []
+    return [data, for_groups(x.format.block, x.scale.ndim), *outer]
 
 
 def mesh_sharding(x: Any) -> NamedSharding | None:

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import markers, scaling, scheduling
+from . import markers, noise, rounding, scaling, scheduling
 from .formats import Format
+from .layout import Layout
 from .mesh import vary_like
 from .scaled_array import ScaledArray, is_scaled, widened
 from .sharding import leaf_sharding, mesh_sharding
@@ -24,27 +25,32 @@ def is_float(x: Any) -> bool:
 
 
 def to_scaled(x: jax.Array, format: Format, seed: jax.Array | None = None, stay_positive: bool = False) -> ScaledArray:
-    """float32 x in `format`, with a measured scale."""
-    if x.ndim == 0:
-        format = Format(format.dtype)
-    data, scale = scaling.narrow(x, format, seed=seed, stay_positive=stay_positive)
-    return ScaledArray(data, scale, format.block_size)
+    """x in `format`, with a measured scale."""
+    format = format.for_rank(x.ndim)
+    return ScaledArray.of(Layout.of(format, x.shape), *scaling.narrow(x, format, seed=seed, stay_positive=stay_positive))
+
+
+def held_like(x: ScaledArray, layout: Layout) -> ScaledArray:
+    """x, as the parameter that has this layout: frozen if that is, and of the same origin."""
+    return ScaledArray.of(x.layout.like(layout), **x.parts())
 
 
 def zeros_like(x: jax.Array, format: Format) -> ScaledArray:
     """What `to_scaled` gives for zeros of this shape, without measuring them."""
     like = jax.eval_shape(lambda x: to_scaled(x, format), x)
-    scale = scaling.scale_for(jnp.zeros_like(like.scale, jnp.float32), format)
-    scale = scale if like.block_size is None else scaling.pack_block_scale(scale)
-    return ScaledArray(jnp.zeros_like(x, format.dtype), scale, like.block_size)
+    if like.layout.has_outer_scale:
+        return to_scaled(jnp.zeros_like(x), format)
+    scale = scaling.scale_for(jnp.zeros_like(like.scale, jnp.float32), like.format)
+    scale = scale if like.block_size is None else scaling.pack_block_scale(scale, format)
+    return ScaledArray.of(like.layout, jnp.zeros_like(like.data if format.bits == 4 else x, like.data.dtype), scale)
 
 
 def convert(x: Any, format: Format) -> Any:
     """One float leaf in `format`, rounded to nearest and sharded as it was."""
     sharding = mesh_sharding(x)
-    x = jnp.asarray(widened(x), jnp.float32)
+    x = jnp.asarray(widened(x))
     if markers.inside_autoscale():
-        return _mark_conversion(x, format)
+        return _mark_conversion(x.astype(jnp.float32), format)
     scaled = to_scaled(markers.refuse_derivative(x), format)
     if sharding is None or isinstance(scaled.data, jax.core.Tracer):
         return scaled
@@ -63,10 +69,12 @@ def _mark_conversion(x: jax.Array, format: Format) -> jax.Array:
 def store(new: jax.Array, old: Any, seed: Any, keep_old: Any = False, stay_positive: bool = False) -> Any:
     """`new`, held as `old` is and rounded stochastically; or, if `keep_old`, `old` bit for bit."""
     if is_scaled(old):
-        stored = to_scaled(new.astype(jnp.float32), old.format, seed, stay_positive)
+        stored = held_like(to_scaled(new.astype(jnp.float32), old.format, seed, stay_positive), old.layout)
         return stored if keep_old is False else jax.tree.map(lambda a, b: _select(keep_old, a, b), old, stored)
-    old = jnp.asarray(old)
-    new = jnp.asarray(new, old.dtype)
+    old, new = jnp.asarray(old), jnp.asarray(new)
+    if markers.inside_autoscale() and old.dtype.itemsize == 2 and new.dtype == jnp.float32:
+        new = rounding.round_stochastic(new, Format(old.dtype), noise.noise_bits(seed, new.shape))
+    new = new.astype(old.dtype)
     if markers.inside_autoscale() and old.dtype == jnp.float32:
         return markers.store_p.bind(new, old, seed, keep_old, format=None, stay_positive=stay_positive)
     return new if keep_old is False else jnp.where(keep_old, old, new)
@@ -93,7 +101,7 @@ def _select(keep_old: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(jnp.where(keep_old, old_bytes, new_bytes), new.dtype)
 
 
-def as_scaled_array(tree: Any, dtype: Any = jnp.float16, *, block_size: int | None = None) -> Any:
+def as_scaled_array(tree: Any, dtype: Any = jnp.float16, *, block_size: Any = None) -> Any:
     """Turns each float leaf into a `ScaledArray`, rounding to nearest. Other leaves pass through.
 
         >>> st.as_scaled_array(jnp.array([1e-20, 3e-20])).data
@@ -101,10 +109,10 @@ def as_scaled_array(tree: Any, dtype: Any = jnp.float16, *, block_size: int | No
 
     Args:
       tree: a pytree. `ScaledArray`s in it are converted too.
-      dtype: the type of `data`.
-      block_size: entries of the last axis per scale, or None for one scale per tensor.
+      dtype: the type of `data`, as `Format` takes it; or a whole `Format`.
+      block_size: entries of the last axis per scale, `(rows, columns)` of the last two, or None for one per tensor.
     """
-    format = Format(dtype, block_size)
+    format = dtype if isinstance(dtype, Format) and block_size is None else Format(dtype, block_size)
     return jax.tree.map(
         lambda x: convert(x, format) if is_float(x) or isinstance(x, float) else x, tree, is_leaf=is_scaled
     )
@@ -123,7 +131,8 @@ def dynamic_rescale(tree: Any) -> Any:
 
     def rescale(x: Any) -> Any:
         if is_scaled(x):
-            return convert(x, x.format)
+            fitted = convert(x, x.format)
+            return held_like(fitted, x.layout) if is_scaled(fitted) else fitted
         return markers.mark_rescale(x) if markers.inside_autoscale() and is_float(x) else x
 
     return jax.tree.map(rescale, tree, is_leaf=is_scaled)

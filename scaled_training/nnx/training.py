@@ -8,12 +8,23 @@ import jax
 import optax
 from flax import nnx
 
+from ..core.paths import Path, path_of
 from ..core.policy import PolicyLike
 from ..core.scaled_array import is_scaled
-from ..optim.initialize import counter_like, store_params
+from ..optim.initialize import counter_like, frozen_paths, store_params
 from ..optim.stepping import take_step, wrap_optimizer
 from ..train_state import BaseTrainState
 from .serialization import serialize_by_path
+
+
+def _frozen_paths(params: Any, frozen: Any) -> frozenset[Path]:
+    """Strings are patterns. Anything else is an NNX filter."""
+    if isinstance(frozen, str) or (isinstance(frozen, list | tuple | set) and all(isinstance(x, str) for x in frozen)):
+        return frozen_paths(params, frozen)
+    chosen = jax.tree.leaves_with_path(nnx.filter_state(params, frozen), is_leaf=is_scaled)
+    if not chosen:
+        raise ValueError(f"The filter frozen={frozen!r} matches no parameter. Correct or remove it.")
+    return frozenset(path_of(keys) for keys, _ in chosen)
 
 
 class TrainState(BaseTrainState):
@@ -24,6 +35,8 @@ class TrainState(BaseTrainState):
     """
 
     graphdef: nnx.GraphDef[Any]
+
+    _frozen_paths = staticmethod(_frozen_paths)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -40,7 +53,10 @@ class TrainState(BaseTrainState):
         policy: PolicyLike | None = None,
         **kwargs: Any,
     ) -> Self:
-        """Stores float32 `params` narrow and sets up `tx`, as `st.TrainState.create` does."""
+        """Stores float32 `params` narrow and sets up `tx`, as `st.TrainState.create` does.
+
+        `frozen=` takes patterns, or an NNX filter.
+        """
         return cls._create(params, tx, policy, step, graphdef=graphdef, **kwargs)
 
     def apply(self, state: Any, *states: Any) -> Any:
@@ -58,20 +74,29 @@ class Optimizer(nnx.Pytree):
         loss, grads = st.value_and_grad(loss_fn, policy=optimizer.policy)(model, batch)
         optimizer.update(model, grads)
 
-    `nnx.update(model, st.asarray(nnx.state(model)))` makes the model float32 again.
+    `frozen` takes patterns as in overrides, or an NNX filter. The parameters that match are stored once, in
+    `Policy.frozen`'s format, and are not trained. `nnx.update(model, st.asarray(nnx.state(model)))` makes the model
+    float32 again.
     """
 
     def __init__(
-        self, model: Any, tx: optax.GradientTransformation, *, wrt: Any = nnx.Param, policy: PolicyLike | None = None
+        self,
+        model: Any,
+        tx: optax.GradientTransformation,
+        *,
+        wrt: Any = nnx.Param,
+        policy: PolicyLike | None = None,
+        frozen: Any = (),
     ) -> None:
         self.tx = wrap_optimizer(tx, policy)
         self.policy = self.tx.policy
         self.wrt = wrt
-        params = store_params(self._params(model), self.policy)
-        opt_state = self.tx.init(params)
-        nnx.update(model, params)
+        self.frozen = _frozen_paths(nnx.state(model, nnx.Any(nnx.Param, wrt)), frozen or ())
+        stored = nnx.as_pure(nnx.state(model, nnx.Any(wrt, self._is_frozen)))
+        nnx.update(model, store_params(stored, self.policy, self.frozen))
+        params = self._params(model)
         self.step = nnx.OptState(counter_like(params))
-        self.opt_state = nnx.data(jax.tree.map(nnx.OptState, opt_state, is_leaf=is_scaled))
+        self.opt_state = nnx.data(_as_variables(self.tx.init(params), nnx.state(model, wrt)))
 
     @property
     def skipped_steps(self) -> jax.Array:
@@ -90,7 +115,23 @@ class Optimizer(nnx.Pytree):
         return updates
 
     def _params(self, tree: Any) -> Any:
-        return nnx.as_pure(nnx.state(tree, self.wrt))
+        return nnx.as_pure(nnx.state(tree, nnx.All(self.wrt, nnx.Not(self._is_frozen))))
+
+    def _is_frozen(self, path: tuple[Any, ...], _: Any) -> bool:
+        return tuple(map(str, path)) in self.frozen
+
+
+def _as_variables(opt_state: Any, params: Any) -> Any:
+    """Each leaf as an `OptState`. One that has its parameter's path and shape takes its metadata, sharding included."""
+    variables = {path_of(keys): x for keys, x in jax.tree.leaves_with_path(params, is_leaf=_is_variable)}
+
+    def wrap(keys: Any, leaf: Any) -> nnx.OptState[Any]:
+        path = path_of(keys)
+        owners = (variables.get(path[start:]) for start in range(len(path)))
+        owner = next((x for x in owners if x is not None and x.get_raw_value().shape == leaf.shape), None)
+        return nnx.OptState(leaf)
+
+    return jax.tree.map_with_path(wrap, opt_state, is_leaf=is_scaled)
 
 
 def _is_variable(x: Any) -> bool:

@@ -2,56 +2,94 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.sharding import NamedSharding
 
 from ..core import markers, storage
-from ..core.paths import path_of
+from ..core.formats import E4M3, E5M2, FLOAT16, FLOAT32, Format
+from ..core.layout import Layout
+from ..core.paths import Path, check_patterns, matches, path_of
 from ..core.policy import Policy
-from ..core.scaled_array import is_scaled
+from ..core.scaled_array import ScaledArray, is_scaled
 from ..core.sharding import leaf_sharding, mesh_sharding
 from ..transform.label.flow import keeps_values
 from ..transform.program import Node
 from ..transform.trace import flatten
+from .inspection import least_bits
 from .moments import Slot, map_state
 
 
-def store_params(params: Any, policy: Policy) -> Any:
-    """Float parameters in the policy's format, one leaf at a time."""
-    policy.check_overrides(
-        [path_of(keys) for keys, _ in jax.tree.leaves_with_path(params, is_leaf=is_scaled)],
-        "parameter (for a layer without parameters, use st.policy_scope)",
-    )
+def frozen_paths(params: Any, patterns: str | Iterable[Any]) -> frozenset[Path]:
+    """The paths of the parameters that match a pattern. A path stands for itself."""
+    given = [patterns] if isinstance(patterns, str) or not isinstance(patterns, Iterable) else list(patterns)
+    if isinstance(patterns, Mapping) or not all(isinstance(each, str | tuple) for each in given):
+        raise TypeError(f"`frozen` takes patterns of parameters' paths, such as ['encoder', '*/bias']; got {patterns!r}.")
+    paths, texts = _paths(params), [each for each in given if isinstance(each, str)]
+    check_patterns(texts, paths, "frozen pattern", "parameter")
+    return frozenset(given).intersection(paths) | {path for path in paths if any(matches(text, path) for text in texts)}
 
-    def convert(keys: Any, leaf: Any) -> Any:
+
+def _paths(params: Any) -> list[Path]:
+    return [path_of(keys) for keys, _ in jax.tree.leaves_with_path(params, is_leaf=is_scaled)]
+
+
+def store_params(
+    params: Any, policy: Policy, frozen: Iterable[Any] = (), load: Callable[[Path, Any], Any] | None = None
+) -> Any:
+    """Float parameters in the policy's formats, one leaf at a time. `load(path, leaf)` gives each one's values."""
+    policy.check_overrides(_paths(params), "parameter (for a layer without parameters, use st.policy_scope)")
+    is_frozen = frozen_paths(params, frozen).__contains__
+
+    def convert(keys: Any, given: Any) -> Any:
+        path = path_of(keys)
+        leaf = given if load is None else load(path, given)
         if not storage.is_float(leaf) and not isinstance(leaf, float):
             return leaf
-        return storage.convert(leaf, policy.at(path_of(keys)).params)
+        format = policy.stored("frozen" if is_frozen(path) else "params", path, len(getattr(leaf, "shape", ())))
+        if is_frozen(path) and getattr(leaf, "dtype", None) in (E4M3.dtype, E5M2.dtype) and not markers.inside_autoscale():
+            leaf = ScaledArray(jnp.asarray(leaf), _replicated_like(leaf, jnp.ones((), jnp.float32)))
+        is_narrow_enough = is_frozen(path) and is_scaled(leaf) and leaf.format.bits <= format.bits
+        stored = leaf if is_narrow_enough else storage.convert(leaf, format)
+        return storage.held_like(stored, Layout(frozen=is_frozen(path), origin=_origin(given))) if is_scaled(stored) else stored
 
     return jax.tree.map_with_path(convert, params, is_leaf=is_scaled)
 
 
-def init_narrow(init: Callable[[Any], Any], params: Any, policy: Policy) -> Any:
+def _origin(leaf: Any) -> str | None:
+    if is_scaled(leaf):
+        return leaf.layout.origin
+    return leaf.dtype.name if getattr(leaf, "dtype", None) in (jnp.bfloat16, jnp.float16) else None
+
+
+def init_narrow(tx: optax.GradientTransformationExtraArgs, params: Any, policy: Policy) -> Any:
     """An optimizer's initial state, with its moments narrow."""
     params = storage.asarray(params)
-    traced, shapes = jax.make_jaxpr(lambda: init(params), return_shape=True)()
-    starts_at_zero = jax.tree.unflatten(jax.tree.structure(shapes), _zero_outputs(traced))
+    traced, shapes = jax.make_jaxpr(lambda: tx.init(params), return_shape=True)()
+    state, slots = tx.init(params), list[Slot]()
+    map_state(lambda slot, leaf: slots.extend([slot] * len(jax.tree.leaves(leaf))), state)
+    bits = least_bits(tx.update, params, state, slots) if any(slot.order for slot in slots) else [0] * len(slots)
+    facts = (jax.tree.unflatten(jax.tree.structure(shapes), each) for each in (_zero_outputs(traced), bits))
 
-    def convert(slot: Slot, leaf: Any, is_zero: Any) -> Any:
+    def convert(slot: Slot, leaf: Any, is_zero: Any, least: Any) -> Any:
         # Another type is the optimizer's own choice, such as Adam's `mu_dtype`.
         if slot.order is None or getattr(leaf, "dtype", None) != jnp.float32:
             return leaf
-        formats = policy.at(slot.parameter)
-        format = formats.first_moment if slot.order == 1 else formats.second_moment
+        format = policy.stored("first_moment" if slot.order == 1 else "second_moment", slot.parameter, leaf.ndim)
+        if format.bits < least:  # The scale keeps its shape, so that a narrower saved state loads with a cast.
+            format = Format((FLOAT32 if least > 16 else FLOAT16).dtype, format.block_size)
+        elif slot.order == 2:  # Squares span twice the exponents that gradients do.
+            format = dataclasses.replace(format, signed=False)
         # XLA would measure a tensor of zeros at compile time, at seconds per million entries.
         shortcut = is_zero and not markers.inside_autoscale()
         return storage.zeros_like(leaf, format) if shortcut else storage.convert(leaf, format)
 
-    return map_state(convert, init(params), starts_at_zero)
+    return map_state(convert, state, *facts)
 
 
 def _zero_outputs(jaxpr: Any) -> list[bool]:
@@ -85,6 +123,9 @@ def create_like(init: Callable[[Any], Any], params: Any) -> Any:
 
 def counter_like(params: Any, start: Any = 0) -> jax.Array:
     """An int32 step count, replicated over the parameters' mesh."""
-    count = jnp.array(start, jnp.int32)
+    return _replicated_like(params, jnp.array(start, jnp.int32))
+
+
+def _replicated_like(params: Any, scalar: jax.Array) -> jax.Array:
     sharding = next(filter(None, map(mesh_sharding, jax.tree.leaves(params))), None)
-    return count if sharding is None else jax.device_put(count, NamedSharding(sharding.mesh, jax.P()))
+    return scalar if sharding is None else jax.device_put(scalar, NamedSharding(sharding.mesh, jax.P()))

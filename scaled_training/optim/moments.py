@@ -29,6 +29,8 @@ def register_moments(state_type: type, *, first: Iterable[str] = (), second: Ite
       state_type: a `NamedTuple` or dataclass.
       first: its fields that are decaying averages of gradients.
       second: those that are decaying averages of their squares. A positive entry never rounds to zero.
+
+    A field that the optimizer turns out not to average, such as Adamax's `nu`, keeps 32 bits all the same.
     """
     orders = {
         name: order
@@ -62,6 +64,11 @@ class Slot:
     path: Path
     order: int | None = None  # 1 or 2 for a moment
     parameter: Path = ()  # a moment's path below its field
+
+    @property
+    def owner(self) -> tuple[Path, Path]:
+        """What the moments of one parameter in one transform have in common."""
+        return self.path[: -len(self.parameter) - 1], self.parameter
 
 
 def map_state(fn: Callable[..., Any], state: Any, *rest: Any) -> Any:

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import optax
 
+from ..core import views
 from ..core.policy import DEFAULT_POLICY, Policy, PolicyLike
+from ..core.scaled_array import is_scaled
 from .transform import DynamicRescale, add_updates, dynamic_rescale, store_state
 
 
@@ -24,7 +28,13 @@ def wrap_optimizer(tx: optax.GradientTransformation, policy: PolicyLike | None) 
 
 def take_step(tx: Any, params: Any, opt_state: Any, grads: Any, step: Any, **extra_args: Any) -> tuple[Any, Any, Any]:
     """Returns the new parameters, the new optimizer state and the updates."""
-    proposal = tx.propose(grads, opt_state, params, **extra_args)
-    params, last_stored = add_updates(params, proposal.updates, step, proposal.skip)
+    stored = jax.tree.map(views.source, params, is_leaf=is_scaled)
+    proposal = tx.propose(jax.tree.map(_as_float32, grads, is_leaf=is_scaled), opt_state, stored, **extra_args)
+    stored, last_stored = add_updates(stored, proposal.updates, step, proposal.skip)
+    params = jax.tree.map(views.view_like, stored, params, is_leaf=is_scaled)
     # The parameters read the old moments. Stored after them, the new ones can overwrite those in place.
     return params, store_state(opt_state, proposal, after=last_stored), proposal.updates
+
+
+def _as_float32(grad: Any) -> Any:
+    return grad.astype(jnp.float32) if getattr(grad, "dtype", None) in (jnp.bfloat16, jnp.float16) else grad

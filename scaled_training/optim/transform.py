@@ -18,6 +18,7 @@ from ..core.measuring import any_non_finite
 from ..core.policy import Policy, PolicyLike
 from ..core.scaled_array import is_scaled, widened_cheaply
 from .initialize import create_like, init_narrow
+from .inspection import looks_for_non_finite
 from .moments import Slot, map_state
 
 
@@ -41,6 +42,7 @@ class Proposal(NamedTuple):
     updates: Any
     inner_state: Any
     skip: jax.Array
+    counts_as_skipped: jax.Array
 
 
 class DynamicRescale(optax.GradientTransformationExtraArgs):
@@ -54,7 +56,8 @@ def dynamic_rescale(tx: optax.GradientTransformation, policy: PolicyLike = "fp16
     """Wraps an optimizer so that it computes in float32 and stores its moments narrow.
 
     Each update widens the gradients, parameters and state, calls `tx`, measures each moment's scale and
-    rounds it stochastically. A non-finite gradient gives zero updates and leaves the state as it was.
+    rounds it stochastically. A non-finite gradient gives zero updates and leaves the state as it was,
+    unless `tx` deals with it, as `optax.zero_nans` and `optax.apply_if_finite` do.
 
         tx = st.optim.dynamic_rescale(optax.adamw(1e-3), policy="fp8")
         updates, opt_state = tx.update(grads, opt_state, params)
@@ -64,27 +67,47 @@ def dynamic_rescale(tx: optax.GradientTransformation, policy: PolicyLike = "fp16
     if not (hasattr(tx, "init") and hasattr(tx, "update")):
         raise TypeError(f"Expected an Optax optimizer, such as optax.adam(1e-3), but got {tx!r}.")
     inner = optax.with_extra_args_support(tx.gradient_transformation() if isinstance(tx, optax.MultiSteps) else tx)
+    handles_non_finite: dict[Any, bool] = {}
 
     @policy_scope("fp32")
     def init(params: Any) -> DynamicRescaleState:
-        inner_state = init_narrow(inner.init, params, resolved)
+        inner_state = init_narrow(inner, params, resolved)
         return DynamicRescaleState(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32), inner_state)
 
     @policy_scope("fp32")
     def propose(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Proposal:
-        grads = _widen(updates)
-        skip = any_non_finite([leaf for leaf in jax.tree.leaves(grads) if getattr(leaf, "dtype", None) != float0])
-        wide_state = map_state(lambda _, leaf: widened_cheaply(leaf), state.inner_state)
-        updates, new_state = inner.update(grads, wide_state, _widen(params), **_widen(extra_args))
-        return Proposal(jax.tree.map(lambda x: jnp.where(skip, jnp.zeros_like(x), x), updates), new_state, skip)
+        grads, wide_state = _widen(updates), map_state(lambda _, leaf: widened_cheaply(leaf), state.inner_state)
+        run = functools.partial(inner.update, grads, wide_state, _widen(params), **_widen(extra_args))
+        (updates, new_state), structure = run(), jax.tree.structure(grads)
+        if structure not in handles_non_finite:
+            handles_non_finite[structure] = looks_for_non_finite(run)
+        skip = counts = _any_non_finite(grads)
+        if handles_non_finite[structure]:
+            skip &= _any_non_finite((updates, jax.tree.map(_news, _widen(wide_state), _widen(new_state))))
+            counts &= skip | ~jnp.array([jnp.any(x != 0) for x in jax.tree.leaves(updates)]).any()
+        return Proposal(jax.tree.map(lambda x: jnp.where(skip, jnp.zeros_like(x), x), updates), new_state, skip, counts)
 
+    return from_parts(functools.partial(create_like, init), propose, resolved)
+
+
+def from_parts(init: Callable[[Any], Any], propose: Callable[..., Proposal], policy: Policy) -> DynamicRescale:
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, DynamicRescaleState]:
         proposal = propose(updates, state, params, **extra_args)
         return proposal.updates, store_state(state, proposal)
 
-    transformation = DynamicRescale(functools.partial(create_like, init), update)  # type: ignore[arg-type]
-    transformation.policy, transformation.propose = resolved, propose
+    transformation = DynamicRescale(init, update)  # type: ignore[arg-type]
+    transformation.policy, transformation.propose = policy, propose
     return transformation
+
+
+def _any_non_finite(tree: Any) -> jax.Array:
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if getattr(leaf, "dtype", None) != float0]
+    return any_non_finite([leaf for leaf in leaves if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)])
+
+
+def _news(old: Any, new: Any) -> Any:
+    """The new entries, but for those that were not finite before, such as the best loss at the start."""
+    return jnp.where(jnp.isfinite(old), new, 0) if storage.is_float(old) else None
 
 
 @policy_scope("fp32")
@@ -93,7 +116,8 @@ def store_state(state: DynamicRescaleState, proposal: Proposal, after: Any = Non
     skip = proposal.skip
     # Two wrapped optimizers in one `partition` have the same count, but not the same leaves.
     paths = "".join(jax.tree_util.keystr(keys) for keys, _ in jax.tree.leaves_with_path(proposal.inner_state))
-    seeds = noise.seeds(storage.after_storing(state.count, after), paths)
+    count = storage.after_storing(state.count, after)
+    seeds = {order: noise.seeds(count, paths, evenly=order == 2) for order in (1, 2)}
 
     last: dict[int, Any] = {}
 
@@ -106,12 +130,12 @@ def store_state(state: DynamicRescaleState, proposal: Proposal, after: Any = Non
     def store(slot: Slot, old: Any, new: Any) -> Any:
         if slot.order is None or not storage.is_float(old):
             return jax.tree.map(keep_or_replace, old, new, is_leaf=is_scaled)
-        seed = storage.in_turn(next(seeds), last.get(slot.order))
+        seed = storage.in_turn(next(seeds[slot.order]), last.get(slot.order))
         last[slot.order] = storage.store(scheduling.recomputed(new), old, seed, skip, stay_positive=slot.order == 2)
         return last[slot.order]
 
     inner_state = map_state(store, state.inner_state, proposal.inner_state)
-    return DynamicRescaleState(state.count + 1, state.skipped_steps + skip.astype(jnp.int32), inner_state)
+    return DynamicRescaleState(state.count + 1, state.skipped_steps + proposal.counts_as_skipped.astype(jnp.int32), inner_state)
 
 
 def _widen(tree: Any) -> Any:
@@ -136,7 +160,7 @@ def add_updates(params: Any, updates: Any, step: jax.typing.ArrayLike, skip: Any
 
     def add(param: Any, update: Any) -> Any:
         nonlocal last, last_large
-        if param is None or update is None:
+        if param is None or update is None or (is_scaled(param) and param.frozen):
             return param
         if not storage.is_float(param):
             return optax.apply_updates(param, update)

@@ -6,9 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from ..core import markers
+from ..core.paths import Path, path_of
+from ..core.views import frozen_paths
 from ..core.policy import DEFAULT_POLICY, Policy, PolicyLike
 from ..core.storage import asarray, is_state
 from .boundary import Arguments
@@ -115,14 +118,24 @@ def value_and_grad(
     Given NNX objects, it is `nnx.value_and_grad`.
     """
 
+    # NNX also takes `DiffState`s.
+    positions = tuple(getattr(x, "argnum", x) for x in (argnums if isinstance(argnums, Sequence) else [argnums]))
+
     @functools.wraps(fn, updated=())
     def differentiate(*args: Any, **kwargs: Any) -> Any:
         transform: Any = nnx.value_and_grad if has_objects((args, kwargs)) else jax.value_and_grad
-        return transform(fn, argnums=argnums, has_aux=has_aux)(*args, **kwargs)
+        frozen = [frozen_paths(args[i]) for i in positions if -len(args) <= i < len(args)]
+        value, grads = transform(fn, argnums=argnums, has_aux=has_aux)(*args, **kwargs)
+        if not any(frozen):
+            return value, grads
+        return value, tuple(map(_without, grads, frozen)) if isinstance(argnums, Sequence) else _without(grads, *frozen)
 
-    # NNX also takes `DiffState`s.
-    positions = tuple(getattr(x, "argnum", x) for x in (argnums if isinstance(argnums, Sequence) else [argnums]))
     return Transform(resolve(policy), strict, plain_results=True, differentiated=positions)(differentiate)
+
+
+def _without(grads: Any, frozen: set[Path]) -> Any:
+    """Zeros for frozen parameters. The plan then leaves out all that their gradients would need."""
+    return jax.tree.map_with_path(lambda keys, x: jnp.zeros_like(x) if path_of(keys) in frozen else x, grads)
 
 
 def grad(

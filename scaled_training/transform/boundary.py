@@ -9,8 +9,9 @@ import jax.numpy as jnp
 
 from ..core import storage
 from ..core.formats import Format
+from ..core.layout import PLAIN, Layout
 from ..core.paths import Path, path_of
-from ..core.scaled_array import ScaledArray, checked_parts, is_scaled
+from ..core.scaled_array import checked, is_scaled
 from ..core.storage import is_array, is_state
 
 
@@ -25,6 +26,7 @@ class Leaf:
     scale_axes: int = 0
     is_differentiated: bool = False  # whether `st.grad` was asked for its gradient
     bytes: int = 0
+    layout: Layout = PLAIN
 
     @property
     def is_parameter(self) -> bool:
@@ -39,18 +41,19 @@ class Arguments:
         keyed, self._treedef = jax.tree.flatten_with_path(tree, is_leaf=is_scaled)
         self._given = [x for _, x in keyed]
         traced = [(keys, x) for keys, x in keyed if _is_traced(x)]
-        self.arrays = [ScaledArray(*checked_parts(x), x.block_size) if is_scaled(x) else x for _, x in traced]
+        self.arrays = [checked(x) if is_scaled(x) else x for _, x in traced]
         positions = {("0", str(index % len(args))) for index in differentiated if args}
         self.leaves = []
         for (keys, x), (state, slot) in zip(traced, _places(tree), strict=True):
-            stored, axes = (x.format, jnp.ndim(x.scale)) if is_scaled(x) else (None, 0)
+            stored, axes, layout = (x.format, jnp.ndim(x.scale), x.layout) if is_scaled(x) else (None, 0, PLAIN)
             size = sum(part.size * part.dtype.itemsize for part in jax.tree.leaves(x))
-            self.leaves.append(Leaf(path_of(keys[2:]), state, slot, stored, axes, path_of(keys[:2]) in positions, size))
+            is_differentiated = path_of(keys[:2]) in positions
+            self.leaves.append(Leaf(path_of(keys[2:]), state, slot, stored, axes, is_differentiated, size, layout))
 
     def avals(self) -> list[Any]:
         """The types that the user's function sees: a `ScaledArray` is float32."""
         float32 = jnp.dtype(jnp.float32)
-        return [jax.typeof(x.data).update(dtype=float32) if is_scaled(x) else jax.typeof(x) for x in self.arrays]
+        return [jax.typeof(x.data).update(shape=x.shape, dtype=float32) if is_scaled(x) else jax.typeof(x) for x in self.arrays]
 
     def rebuild(self, arrays: Sequence[Any]) -> Any:
         remaining = iter(arrays)

@@ -112,7 +112,7 @@ class Program:
         return [node for node in read if node not in own and node.constant is None]
 
     def pruned(self) -> Program:
-        """Without the steps, and the scanned inputs and outputs, that nothing needs."""
+        """Without the steps, and a scan's inputs, outputs and carries, that nothing needs."""
         needed, live = set(self.outputs), []
         for step in reversed(self.steps):
             if step.eqn.effects or not needed.isdisjoint(step.outputs):
@@ -127,9 +127,14 @@ def _pruned_call(step: Step, needed: set[Node]) -> Step:
     if step.name not in ("scan", "remat2"):
         return step.replace(programs=[program.pruned() for program in step.programs])
     (body,), carries = step.programs, step.params.get("carries", 0)
-    kept = [i for i, node in enumerate(step.outputs) if i < carries or node in needed]
-    body = Program(body.inputs, body.steps, [body.outputs[i] for i in kept]).pruned()
-    read = set(Program([], body.steps, body.outputs).captured())
-    used = [i for i, node in enumerate(body.inputs) if i < carries or node in read]
-    body.inputs = [body.inputs[i] for i in used]
-    return step.replace(inputs=[step.inputs[i] for i in used], outputs=[step.outputs[i] for i in kept], programs=[body])
+    grown = [i for i, node in enumerate(step.outputs) if node in needed]
+    while True:  # a carry is needed if the body reads it for something that is
+        kept, pruned = grown, Program([], body.steps, [body.outputs[i] for i in grown]).pruned()
+        read = set(pruned.captured())
+        if (grown := sorted({*kept, *(i for i in range(carries) if body.inputs[i] in read)})) == kept:
+            break
+    used = [i for i, node in enumerate(body.inputs) if node in read or (i < carries and i in kept)]
+    pruned.inputs = [body.inputs[i] for i in used]
+    params = {**step.params, "carries": sum(i < carries for i in kept)}
+    inputs, outputs = [step.inputs[i] for i in used], [step.outputs[i] for i in kept]
+    return step.replace(params=params, inputs=inputs, outputs=outputs, programs=[pruned])

@@ -14,7 +14,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
-from ..core import markers
+from ..core import markers, views
 from .boundary import Arguments, Results
 from .compat import CALL_PARAMS, open_jaxpr, scan_counts
 from .program import Node, Place, Program, Step
@@ -23,17 +23,28 @@ _RECOMPUTED = "rematted_computation"
 
 
 def trace(fn: Callable[..., Any], arguments: Arguments) -> tuple[Program, Results]:
+    """Stored parameters look like float32, unless the function only works on the 16-bit types that they were made in."""
+    origins = [leaf.layout.origin for leaf in arguments.leaves]
+    try:
+        return _trace(fn, arguments, [None] * len(origins))
+    except (TypeError, ValueError, NotImplementedError):
+        if not any(origins):
+            raise
+    return _trace(fn, arguments, origins)
+
+
+def _trace(fn: Callable[..., Any], arguments: Arguments, types: Sequence[str | None]) -> tuple[Program, Results]:
     results: list[Results] = []
 
     @functools.wraps(fn, updated=())
     def flat(*arrays: Any) -> list[Any]:
-        args, kwargs = arguments.rebuild(arrays)
+        args, kwargs = arguments.rebuild(list(map(views.view, arrays, types, (x.layout.frozen for x in arguments.leaves))))
         results.append(Results(fn(*args, **kwargs)))
-        return results[0].arrays
+        return list(map(views.source, results[0].arrays))
 
     del flat.__wrapped__  # JAX would name the flat arguments after `fn`'s
     # JAX writes the process-wide precision into every matmul, where it would read as a request.
-    with markers.tracing_for_autoscale(), jax.default_matmul_precision(None):
+    with markers.tracing_for_autoscale(), jax.default_matmul_precision(None), views.tracking():
         return flatten(jax.make_jaxpr(flat)(*arguments.avals())), results[0]
 
 

@@ -71,12 +71,12 @@ def _export(value: Value, export: Export, path: Path, counters: Sequence[Any]) -
         return jnp.asarray(value.wide)
     if export.rounding is Rounding.STORED:
         held = value.stored_as(export.format)
-        return storage.to_scaled(value.float32, export.format) if held is None else held
+        return storage.held_like(storage.to_scaled(value.float32, export.format) if held is None else held, export.like)
     x = value.float32
     if export.rounding is Rounding.STOCHASTIC:  # there may be no step count, so the contents seed the noise too
         contents = jnp.sum(rounding.bits_of(x), dtype=jnp.int32)
         seed = sum(map(noise.step_seed, (contents, *counters)), noise.leaf_salt("/".join(path)))
-        return storage.to_scaled(x, export.format, jnp.asarray(seed))
+        return storage.held_like(storage.to_scaled(x, export.format, jnp.asarray(seed)), export.like)
     bound = measuring.measure(x)
     if varying_axes(x):  # one scale for all shards, so that it can leave `shard_map` replicated
         bound = lax.pmax(bound, varying_axes(x))

@@ -12,6 +12,7 @@ from jax import lax
 
 from ...core import scaling
 from ...core.formats import Format
+from ...core.layout import PLAIN, Layout
 from ...core.scaled_array import ScaledArray, is_scaled
 from ..observer import Observer
 from ..program import Node, Program, Step
@@ -24,34 +25,38 @@ class Value:
 
     data: Any
     scales: tuple[Any, ...] | None = None  # None if `data` is the array itself. Otherwise the array is float32.
-    block_size: int | None = dataclasses.field(default=None, metadata={"static": True})
+    layout: Layout = dataclasses.field(default=PLAIN, metadata={"static": True})
     exact: Any = None  # for `report`, what a rounded operand was before
 
     @classmethod
     def of(cls, x: Any) -> Value:
-        return cls(x.data, (x.scale,), x.block_size) if is_scaled(x) else cls(x)
+        return cls(x.data, tuple(x.parts().values())[1:], x.layout) if is_scaled(x) else cls(x)
 
     @property
     def wide(self) -> Any:
         """The array that the user's program has here."""
         if self.scales is None:
             return self.data
-        if len(self.scales) == 1:
-            return scaling.widen(self.data, self.scales[0], self.block_size)
+        if self._is_whole:
+            return scaling.widen(self.data, *self.scales, layout=self.layout)
         return scaling.widen_product(self.data, self.scales)
 
     @property
+    def _is_whole(self) -> bool:
+        """Whether these are the parts of a `ScaledArray`."""
+        return len(self.scales or ()) == 1 + self.layout.has_outer_scale
+
+    @property
     def has_scalar_scales(self) -> bool:
-        return self.scales is not None and not any(scale.ndim for scale in self.scales)
+        return self.scales is not None and not any(scale.ndim for scale in self.scales) and not self.layout.named_format
 
     def holding(self, data: Any) -> Value:
-        return Value(data, self.scales, self.block_size)
+        return Value(data, self.scales, self.layout)
 
     def stored_as(self, format: Format) -> ScaledArray | None:
         """The value as a `ScaledArray`, if it is held in that format."""
-        if self.scales is None or len(self.scales) != 1 or Format(self.data.dtype, self.block_size) != format:
-            return None
-        return ScaledArray(self.data, self.scales[0], self.block_size)
+        is_held = self._is_whole and self.layout.format(self.data) == format
+        return ScaledArray.of(self.layout, self.data, *self.scales or ()) if is_held else None
 
     @property
     def float32(self) -> jax.Array:

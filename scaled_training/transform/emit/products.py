@@ -26,7 +26,8 @@ def multiply(op: Op, *operands: Value) -> list[Value]:
     values[choice.waits] = waiting.holding(scheduling.just_in_time(waiting.data, awaited.data))
     (lhs, rhs), dtype, product = values, choice.result.dtype, functools.partial(_product, op)
     if choice.lhs.block_size:
-        result = Value(_in_blocks(op, lhs.float32, rhs.float32), ())
+        data, outer = _in_blocks(op, lhs.float32, rhs.float32)
+        result = Value(data, outer)
     else:
         data, *scales = (
             [products.matmul(product, lhs.data, rhs.data, dtype, numbers)]
@@ -54,15 +55,20 @@ def _product(op: Op, a: jax.Array, b: jax.Array, dtype: Any, precision: Any = No
     return op.bind(a, b, precision=precision, preferred_element_type=jnp.dtype(dtype))[0]
 
 
-def _in_blocks(op: Op, a: jax.Array, b: jax.Array) -> jax.Array:
-    formats, dtype = (op.step.choice.lhs, op.step.choice.rhs), op.step.choice.result.dtype
+def _in_blocks(op: Op, a: jax.Array, b: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    choice, numbers = op.step.choice, op.params["dimension_numbers"]
+    formats, dtype = (choice.lhs, choice.rhs), choice.result.dtype
 
-    def round(side: int, x: jax.Array, axis: int) -> microscaling.Blocks:
-        role, blocks = ("lhs", "rhs")[side], microscaling.round_blocks(x, formats[side], axis)
-        op.observer.rounded(op.step, role, formats[side], lambda: (x, blocks.product.astype(x.dtype), blocks.scales))
+    def round(side: int, x: jax.Array, axes: tuple[int, int]) -> microscaling.Blocks:
+        blocks = microscaling.round_blocks(x, formats[side], axes, choice.stochastic[side])
+        outer = functools.partial(math.prod, blocks.outer)
+        parts = lambda: (x, outer(start=blocks.product.astype(x.dtype)), outer(start=blocks.scales))  # noqa: E731
+        op.observer.rounded(op.step, ("lhs", "rhs")[side], formats[side], parts)
         return blocks
 
     if op.step.name != "dot_general":
-        return _product(op, *microscaling.convolution_operands(a, b, round, op.params), dtype)
+        lhs, rhs = microscaling.convolution_operands(a, b, round, op.params)
+        return _product(op, lhs.product, rhs.product, dtype), lhs.outer + rhs.outer
     result = op.step.eqn.outvars[0].aval.update(dtype=dtype)
-    return op.permuted(microscaling.matmul(a, b, round, op.params["dimension_numbers"], formats, result))
+    data, outer = microscaling.matmul(a, b, round, numbers, formats, choice.hadamard_size, result)
+    return op.permuted(data), outer

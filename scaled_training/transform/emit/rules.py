@@ -11,7 +11,7 @@ from jax import lax
 from ...core import markers, measuring, scaling, scheduling, storage
 from ...core.formats import FLOAT32_MAX, Format
 from ...core.mesh import explicit_spec
-from ...core.scaled_array import ScaledArray, checked_parts, is_scaled
+from ...core.scaled_array import ScaledArray, checked, is_scaled
 from ..plan.draft import KEEP, MEASURE, ROUND
 from ..plan.formats import Choice
 from ..plan.rounding import NO_RULE
@@ -83,7 +83,7 @@ def _custom(op: Op, *values: Value) -> list[Value]:
 
 
 def _from_user(step: Step, result: Any, node: Node) -> Value:
-    result = ScaledArray(*checked_parts(result), result.block_size) if is_scaled(result) else jnp.asarray(result)
+    result = checked(result) if is_scaled(result) else jnp.asarray(result)
     if (result.shape, result.dtype) != (node.aval.shape, node.aval.dtype):
         raise TypeError(
             f"The rule for '{step.name}' returned {result.dtype}{list(result.shape)} where the primitive, used at "
@@ -93,7 +93,7 @@ def _from_user(step: Step, result: Any, node: Node) -> Value:
 
 
 def _after(op: Op, x: Value, stored: Value) -> list[Value]:
-    held = stored.stored_as(Format(stored.data.dtype)) if stored.has_scalar_scales else None
+    held = stored.stored_as(stored.layout.format(stored.data)) if stored.has_scalar_scales else None
     return [x if held is None else x.holding(storage.after_storing(x.data, held))]
 
 

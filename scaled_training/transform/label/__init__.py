@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from ...core.paths import Path
 from ...core.policy import Policy
 from ..boundary import Leaf
-from ..program import Program, Step
+from ..program import Node, Program, Step
 from . import values
 from .flow import Flow, is_move, is_product
 from .needs import Need, Needs
@@ -46,6 +46,7 @@ class Labels:
         self.needs = Needs(flow, fed_back, self.gradients)
         self._owners = Owners(flow, given, dict(zip(program.outputs, results, strict=True)))
         self.weights = self._owners.leaves
+        self._has_no_parameter = not any(leaf.is_parameter for leaf in arguments)
 
     def roles(self, step: Step) -> list[Role]:
         """One role, unless a backward product has several possible twins."""
@@ -54,6 +55,10 @@ class Labels:
         twins, own = self._owners.twins.get(step, []), self._need(step)
         roles = [self._role(step, t.step, max(self._need(t.step), own), t.operand in self.weights) for t in twins]
         return roles or [self._role(step, step, own)]
+
+    def is_weight(self, node: Node) -> bool:
+        """Whether it is a version of a declared parameter, or where none is declared, of a named argument."""
+        return node in self.weights and (self._has_no_parameter or any(x.is_parameter for x in self.weights[node]))
 
     def _need(self, product: Step) -> Need:
         return max(map(self.needs.of, self._owners.copies.get(product, [product])))

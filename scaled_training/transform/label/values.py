@@ -91,5 +91,5 @@ def find_stored(flow: Flow, arguments: Mapping[Node, Format]) -> dict[Node, Form
         else:
             continue
         if len(formats) == 1 and (format := formats.pop()):
-            stored[step.outputs[0]] = format if step.outputs[0].shape else Format(format.dtype)
+            stored[step.outputs[0]] = format.for_rank(len(step.outputs[0].shape))
     return stored

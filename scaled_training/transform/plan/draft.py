@@ -26,7 +26,7 @@ class Held:
     @property
     def can_move(self) -> bool:
         """Whether primitives can take the data as it is."""
-        return self.format.bits >= 16 and not self.format.block_size and not self.scale_axes
+        return self.format.signed and not self.format.block_size and not self.scale_axes
 
     def sliced(self) -> Held | None:
         return None if self.format.block_size else Held(self.format, max(self.scale_axes - 1, 0), self.is_measured)

@@ -8,7 +8,7 @@ from ...core.formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, Format
 from ...core.policy import Policy
 from ..label import Labels, Role
 from ..label.needs import Need
-from ..program import Step
+from ..program import Node, Step
 
 _REASONS = {
     Need.PROBABILITIES: "averages with a softmax",
@@ -30,11 +30,13 @@ class Choice:
     need: Need
     gives_weight_gradient: bool
     waits: int  # the operand that is likely to be ready long before the other
+    stochastic: tuple[bool, ...]  # for each operand
+    hadamard_size: int
 
 
 def between_products(policy: Policy) -> Format:
     """bfloat16 needs no measuring, and is far finer than 8-bit operands."""
-    return BFLOAT16 if policy.operands.bits == 8 and policy.activations == FLOAT16 else policy.activations
+    return BFLOAT16 if policy.operands.bits <= 8 and policy.activations == FLOAT16 else policy.activations
 
 
 def choose(step: Step, labels: Labels) -> tuple[Choice, Role]:
@@ -48,7 +50,7 @@ def _choose(step: Step, labels: Labels, role: Role) -> Choice:
     # An error in an angle is amplified. One in its gradient is not.
     if (need is Need.ANGLE and step.place.is_backward) or (need is Need.PROBABILITIES and role.parameter):
         need = Need.NOTHING
-    lhs, rhs = (policy.gradient_operands if x in labels.gradients else policy.operands for x in step.inputs)
+    lhs, rhs = (_operand_format(x, labels, policy) for x in step.inputs)
     if lhs.dtype == rhs.dtype == E5M2.dtype:  # no accelerator multiplies E5M2 by E5M2
         rhs = Format(E4M3.dtype, rhs.block_size)
     reason = role.chosen_by or "policy"
@@ -62,7 +64,15 @@ def _choose(step: Step, labels: Labels, role: Role) -> Choice:
     elif lhs == FLOAT16:  # its result has no measured scale yet, but cuDNN writes nothing else
         result = FLOAT16 if step.name == "conv_general_dilated" else FLOAT32
     else:
-        is_fine_enough = lhs.bits == 8 or BFLOAT16 in (lhs, between_products(policy))
+        is_fine_enough = lhs.bits <= 8 or BFLOAT16 in (lhs, between_products(policy))
         result = BFLOAT16 if is_fine_enough and not step.outputs[0].has_type(jnp.float16) else FLOAT32
     waits = min(1, 0, key=lambda i: (step.inputs[i] in labels.gradients, step.inputs[i] not in labels.weights))
-    return Choice(lhs, rhs, result, reason, need, role.gives_weight_gradient, waits)
+    stochastic = tuple(policy.stochastic_gradients and x in labels.gradients for x in step.inputs)
+    mixed = policy.hadamard_size if role.gives_weight_gradient else 0
+    return Choice(lhs, rhs, result, reason, need, role.gives_weight_gradient, waits, stochastic, mixed)
+
+
+def _operand_format(node: Node, labels: Labels, policy: Policy) -> Format:
+    if node in labels.gradients:
+        return policy.gradient_operands
+    return (labels.is_weight(node) and policy.weight_operands) or policy.operands

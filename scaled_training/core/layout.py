@@ -1,0 +1,70 @@
+"""What is known about a `ScaledArray` at compile time."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, NamedTuple
+
+from .blocks import block_count
+from .formats import Format
+
+
+class Layout(NamedTuple):
+    """A `ScaledArray`'s static part. With the defaults, the data's own type says how to read it.
+
+    Attributes:
+      block_size: as in `Format`.
+      named_format: the format, where the data's type and the block size don't tell it.
+      padding: 1 if 4-bit data ends in half a byte that is no entry.
+      frozen: whether this is a parameter that is never trained.
+      origin: the 16-bit type that a parameter was made in.
+      spoiled: whether `jax.tree.map` has done arithmetic on the scale.
+    """
+
+    block_size: Any = None
+    named_format: Format | None = None
+    padding: int = 0
+    frozen: bool = False
+    origin: str | None = None
+    spoiled: bool = False
+
+    @classmethod
+    def of(cls, format: Format, shape: tuple[int, ...]) -> Layout:
+        is_packed = format.bits == 4
+        return cls(format.block_size, format if is_packed or not format.signed else None, shape[-1] % 2 if is_packed else 0)
+
+    def format(self, data: Any) -> Format:
+        return self.named_format or Format(data.dtype, self.block_size)
+
+    def shape(self, data: Any) -> tuple[int, ...]:
+        if self.named_format is None or self.named_format.bits != 4:
+            return tuple(data.shape)
+        return (*data.shape[:-1], 2 * data.shape[-1] - self.padding)
+
+    def block_counts(self, data: Any) -> tuple[int, ...]:
+        """The shape of the blocks' scales."""
+        shape, block = self.shape(data), self.format(data).block
+        return (*shape[: -len(block)], *map(block_count, shape[-len(block) :], block))
+
+    @property
+    def has_outer_scale(self) -> bool:
+        return self.named_format is not None and self.named_format.scale is not None
+
+    def like(self, other: Layout) -> Layout:
+        """This layout, for the same parameter as the other."""
+        return self._replace(frozen=other.frozen, origin=other.origin)
+
+    def to_json(self) -> str:
+        format = self.named_format
+        named = format and {"dtype": format.grid.name, "scale": format.scale, "signed": format.signed}
+        return json.dumps(self._replace(named_format=named)._asdict())  # type: ignore[arg-type]
+
+    @classmethod
+    def from_json(cls, text: str) -> Layout:
+        fields = json.loads(text)
+        size, named = fields.pop("block_size"), fields.pop("named_format")
+        size = tuple(size) if isinstance(size, list) else size
+        return cls(size, named and Format(block_size=size, **named), **fields)
+
+
+PLAIN = Layout()

@@ -1,0 +1,66 @@
+"""What an optimizer does with its state and with non-finite gradients, read from a trace of its update."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from ..transform.label.flow import Flow, is_move
+from ..transform.program import Node, Program, Step
+from ..transform.registry import SUMS
+from ..transform.trace import flatten
+from .moments import Slot
+
+
+def _traced(function: Callable[..., Any], *args: Any) -> Program | None:
+    try:
+        return flatten(jax.make_jaxpr(function)(*args))
+    except Exception:  # It needs arguments that only its caller has. A real fault shows when the update itself runs.
+        return None
+
+
+def looks_for_non_finite(update: Callable[[], Any]) -> bool:
+    """Whether it tests for NaN or infinity, as `optax.zero_nans` and `optax.apply_if_finite` do."""
+    program = _traced(update)
+    return program is not None and any(
+        step.name == "is_finite" or (step.name in ("ne", "eq") and step.inputs[0] is step.inputs[1])
+        for step in program.all_steps()
+    )
+
+
+def least_bits(update: Callable[..., Any], params: Any, state: Any, slots: Sequence[Slot]) -> list[int]:
+    """How many bits each leaf of the state needs. A type's name doesn't tell: Adamax and Yogi use Adam's.
+
+    What isn't a decaying average keeps its rounding errors, and needs 32. A first moment that the second is computed
+    from, as in AdaBelief, needs 16: its noise would be squared, and taken for the gradient's.
+    """
+    program = _traced(lambda state, params: update(params, state, params, value=0.0, grad=params)[1], state, params)
+    bits = [0] * len(slots)
+    if program is None or len(program.outputs) != len(slots):
+        return bits
+    flow, old = Flow(program), program.inputs
+    for index, slot in enumerate(slots):
+        if slot.order is not None:
+            sources = flow.upstream([program.outputs[index]], lambda *_: True)
+            path = flow.downstream([old[index]], lambda step, _: not sources.isdisjoint(step.outputs))  # noqa: B023
+            if not _is_decay(flow, path, old[index]):
+                bits[index] = 32
+            for other in range(len(slots)) if slot.order == 2 else ():
+                if slots[other].order == 1 and slots[other].owner == slot.owner and old[other] in sources:
+                    bits[other] = max(bits[other], 16)
+    return bits
+
+
+def _is_decay(flow: Flow, path: set[Node], old: Node) -> bool:
+    """Whether the steps from an old value to the new one are linear in it, and shrink it."""
+    steps = {flow.maker[node] for node in path - {old}}
+
+    def factor(step: Step) -> Node | None:
+        others = [x for x in step.inputs if x not in path]
+        return others[0] if len(others) == 1 and (step.name == "mul" or (step.name == "div" and step.inputs[0] in path)) else None
+
+    factors = [node for node in map(factor, steps) if node is not None]
+    is_linear = all(factor(step) or is_move(step) or step.name in (*SUMS, "neg", "select_n") for step in steps)
+    return is_linear and (not steps or any(not (x.is_literal and x.constant == 1) for x in factors))
