@@ -11,6 +11,7 @@ def language_config(*, learning_rate: float, batch_size: int, sequence_length: i
         task="language", dataset="tiny_shakespeare", learning_rate=learning_rate, batch_size=batch_size
     )
     config.text_encoding = "utf-8"
+    config.text_field = ""
     config.validation_fraction = 0.1
     config.sequence_length = sequence_length
 
@@ -30,4 +31,18 @@ def language_config(*, learning_rate: float, batch_size: int, sequence_length: i
     config.sample_prompt = ""
     config.sample_tokens = 400
     config.sample_temperature = 0.8
+    return config
+
+
+def fine_tuning_config(pretrained: str, *, learning_rate: float) -> ConfigDict:
+    """An unlocked config for a pretrained model, sized for minutes on a CPU."""
+    config = language_config(learning_rate=learning_rate, batch_size=2, sequence_length=128, num_steps=100)
+    config.pretrained = pretrained
+    config.policy = "fp8"
+    config.lora_rank = 0
+    config.lora_alpha = 32.0
+    config.export = "float32"
+    config.log_every_steps = 10
+    config.eval_tokens = 8192
+    config.sample_tokens = 48
     return config

@@ -2,14 +2,8 @@
 
 from ml_collections import ConfigDict
 
-from scaled_training.configs._language import language_config
+from scaled_training.configs._language import fine_tuning_config
 
 
 def get_config() -> ConfigDict:
-    config = language_config(learning_rate=5e-5, batch_size=2, sequence_length=128, num_steps=100)
-    config.pretrained = "distilbert/distilgpt2"
-    config.policy = "fp8"
-    config.log_every_steps = 10
-    config.eval_tokens = 8192
-    config.sample_tokens = 48
-    return config.lock()
+    return fine_tuning_config("distilbert/distilgpt2", learning_rate=5e-5).lock()

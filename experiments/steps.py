@@ -1,65 +1,24 @@
-"""The state of a run, and the compiled functions of it."""
+"""The compiled functions of a run's state."""
 
 import ctypes
 import functools
 import platform
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from clu.metrics import Average
-from flax.training.train_state import TrainState as PlainTrainState
 
 import scaled_training as st
 from scaled_training.core.scaled_array import is_scaled
 
 from .devices import Devices
-from .errors import UserError
+from .state import RUN_ONCE, State, abstract_state, create_state, map_frozen
 from .task import Aux, Batch, PyTree, Task
 
-
-class State(NamedTuple):
-    train: Any  # st.TrainState, or Flax's under the policy `none`.
-    variables: PyTree
-
-    @property
-    def skipped_steps(self) -> jax.Array | int:
-        return getattr(self.train, "skipped_steps", 0)
-
-    def arrays(self) -> dict[str, PyTree]:
-        """Everything that changes during a run, by its name in a checkpoint."""
-        train = self.train
-        return {"params": train.params, "opt_state": train.opt_state, "step": train.step, "variables": self.variables}
-
-    def with_arrays(self, arrays: Mapping[str, PyTree]) -> "State":
-        fields = {name: value for name, value in arrays.items() if name != "variables"}
-        return State(self.train.replace(**fields), arrays["variables"])
-
-    def bytes_per_param(self) -> float:
-        stored = sum(leaf.nbytes for leaf in jax.tree.leaves((self.train.params, self.train.opt_state)))
-        return stored / self.num_params()
-
-    def num_params(self) -> int:
-        return sum(leaf.size for leaf in jax.tree.leaves(self.train.params, is_leaf=is_scaled))
-
-
-def create_state(
-    task: Task, devices: Devices, adjust: Callable[[dict[str, PyTree]], dict[str, PyTree]] = dict
-) -> State:
-    """A new state on the devices. `adjust` may replace the initial `params` and `variables`."""
-    initial = adjust(dict(zip(("params", "variables"), task.init(jax.random.key(task.config.seed)), strict=True)))
-    params = devices.put_params(initial.pop("params"))
-    if task.policy is None:
-        train = PlainTrainState.create(apply_fn=task.loss, params=params, tx=task.optimizer()).replace(step=np.int32(0))
-    else:
-        tx = task.optimizer()
-        try:
-            train = st.TrainState.create(apply_fn=task.loss, params=params, tx=tx, policy=task.policy)
-        except ValueError as error:  # A policy that doesn't suit the model; the library's message says why.
-            raise UserError(str(error)) from error
-    return devices.replicate_the_rest(State(train, initial["variables"]))
+__all__ = ["RUN_ONCE", "State", "Steps", "abstract_state", "create_state"]
 
 
 class Steps:
@@ -79,6 +38,8 @@ class Steps:
         return self.devices.put_batch({name: x.reshape(shape + x.shape[1:]) for name, x in batch.items()}, axis=1)
 
     def loss(self, params: PyTree, variables: PyTree, batch: Batch, key: jax.Array) -> tuple[jax.Array, Aux]:
+        if self.task.policy is None:  # Under a policy, frozen parameters stop their own gradients.
+            params = map_frozen(self.task, params, jax.lax.stop_gradient, lambda leaf: leaf)
         return self.task.loss(self.devices.gather(params), variables, batch, key)
 
     def keys(self, step: jax.Array | int) -> jax.Array:
@@ -116,13 +77,18 @@ class Steps:
         if self.accumulation_steps == 1:
             return micro_step(state.variables, jax.tree.map(lambda x: x[0], inputs))
 
+        def add(total: jax.Array | None, grad: jax.Array) -> jax.Array | None:
+            return None if total is None else total + grad / self.accumulation_steps
+
         def accumulate(carry: tuple[PyTree, PyTree], inputs: tuple[Batch, jax.Array]) -> tuple[Any, dict[str, Any]]:
             grads, variables, metrics = micro_step(carry[1], inputs)
-            mean = jax.tree.map(lambda total, grad: total + grad / self.accumulation_steps, carry[0], grads)
-            return (mean, variables), metrics
+            return (jax.tree.map(add, carry[0], grads, is_leaf=_is_none), variables), metrics
 
         zeros = jax.tree.map(lambda p: jnp.zeros(p.shape, p.dtype), state.train.params, is_leaf=is_scaled)
-        (grads, variables), metrics = jax.lax.scan(accumulate, (zeros, state.variables), inputs)
+        # A total for the frozen parameters would take four bytes for each.
+        totals = map_frozen(self.task, zeros, lambda _: None, lambda zero: zero)
+        (totals, variables), metrics = jax.lax.scan(accumulate, (totals, state.variables), inputs)
+        grads = jax.tree.map(lambda total, zero: zero if total is None else total, totals, zeros, is_leaf=_is_none)
         return grads, variables, jax.tree.map(jnp.mean, metrics)
 
     def evaluate(self, state: State) -> dict[str, float]:
@@ -144,6 +110,10 @@ class Steps:
         rows = np.arange(self.micro_batch_size)
         padded = self.devices.put_batch({name: array[rows % size] for name, array in batch.items()})
         return padded, self.devices.put_batch({"mask": rows < size})["mask"]
+
+
+def _is_none(x: Any) -> bool:
+    return x is None
 
 
 def _release_freed_memory() -> None:

@@ -10,7 +10,7 @@ from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
 from scaled_training.core.scaled_array import is_scaled
 
-from .steps import State
+from .state import State
 from .task import PyTree
 
 TensorPath = tuple[str | int, ...]
@@ -41,9 +41,13 @@ def _plain(key: Any) -> str | int:
 
 def log2_scales(state: State) -> dict[str, int]:
     """The exponent of each tensor's scale, or of its largest block scale. Tensors that are all zero have none."""
-    scales = {name_of(path): leaf.scale for path, leaf in tensors(state.arrays()).items() if is_scaled(leaf)}
+    scales = {name_of(path): _top_scale(leaf) for path, leaf in tensors(state.arrays()).items() if is_scaled(leaf)}
     largest = jax.device_get(_largest(scales))
     return {name: round(math.log2(largest[name])) for name in scales if largest[name] > 2.0**-126}
+
+
+def _top_scale(leaf: Any) -> jax.Array:
+    return leaf.scale if leaf.outer_scale is None else leaf.outer_scale
 
 
 @jax.jit
@@ -54,7 +58,8 @@ def _largest(scales: dict[str, jax.Array]) -> dict[str, jax.Array]:
 def overview(state: State) -> str:
     """A table of the parameters as they are stored."""
     stored = {
-        name_of(path): leaf.data if is_scaled(leaf) else leaf for path, leaf in tensors(state.train.params).items()
+        name_of(path): jax.ShapeDtypeStruct(leaf.shape, leaf.format.dtype) if is_scaled(leaf) else leaf
+        for path, leaf in tensors(state.train.params).items()
     }
     table = parameter_overview.get_parameter_overview(stored, include_stats=False)
     return f"{table}\nParameters and optimizer state: {state.bytes_per_param():.2f} bytes per parameter"

@@ -1,1 +1,1 @@
-"""Language modelling with GPT-2: from scratch on characters, or from Hugging Face weights."""
+"""Language modelling: a character model from scratch, or GPT-2 and the Llama family from Hugging Face weights."""

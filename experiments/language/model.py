@@ -5,22 +5,13 @@ Modules carry the names that GPT-2 checkpoints use, so a layer has one name in t
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-_tanh_gelu = functools.partial(nnx.gelu, approximate=True)
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu": functools.partial(nnx.gelu, approximate=False),
-    "gelu_fast": _tanh_gelu,
-    "gelu_new": _tanh_gelu,
-    "gelu_pytorch_tanh": _tanh_gelu,
-    "relu": nnx.relu,
-}
-
-_INIT_STDDEV = 0.02
+from .decoder import ACTIVATIONS, INIT_STDDEV, Adapters, Context, Decoder, Linear, attend, embedding, split_key
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,108 +28,115 @@ class Architecture:
     norm_epsilon: float = 1e-5
     tied_head: bool = True
 
+    @property
+    def num_key_value_heads(self) -> int:
+        return self.num_heads
 
-def _linear(in_features: int, out_features: int, rngs: nnx.Rngs, stddev: float = _INIT_STDDEV) -> nnx.Linear:
-    return nnx.Linear(in_features, out_features, kernel_init=nnx.initializers.normal(stddev), rngs=rngs)
+    @property
+    def head_features(self) -> int:
+        return self.features // self.num_heads
+
+    def build(self, **options: Any) -> "GPT2":
+        return GPT2(self, **options)
 
 
-def _residual_projection(in_features: int, architecture: Architecture, rngs: nnx.Rngs) -> nnx.Linear:
+def _linear(
+    in_features: int, out_features: int, adapters: Adapters | None, rngs: nnx.Rngs, stddev: float = INIT_STDDEV
+) -> Linear:
+    return Linear(in_features, out_features, adapters, rngs, kernel_init=nnx.initializers.normal(stddev))
+
+
+def _residual_projection(
+    in_features: int, architecture: Architecture, adapters: Adapters | None, rngs: nnx.Rngs
+) -> Linear:
     # Every block adds two branches to the residual stream; this keeps its initial variance independent of depth.
-    return _linear(in_features, architecture.features, rngs, _INIT_STDDEV / (2 * architecture.num_layers) ** 0.5)
-
-
-def _embedding(rows: int, architecture: Architecture, rngs: nnx.Rngs) -> nnx.Embed:
-    return nnx.Embed(rows, architecture.features, embedding_init=nnx.initializers.normal(_INIT_STDDEV), rngs=rngs)
+    stddev = INIT_STDDEV / (2 * architecture.num_layers) ** 0.5
+    return _linear(in_features, architecture.features, adapters, rngs, stddev)
 
 
 def _norm(architecture: Architecture, rngs: nnx.Rngs) -> nnx.LayerNorm:
     return nnx.LayerNorm(architecture.features, epsilon=architecture.norm_epsilon, rngs=rngs)
 
 
-def _split(key: jax.Array | None, count: int) -> list[jax.Array | None]:
-    return [None] * count if key is None else list(jax.random.split(key, count))
-
-
 class Attention(nnx.Module):
     """Causal self-attention, with one projection for queries, keys and values."""
 
-    def __init__(self, architecture: Architecture, dropout_rate: float, rngs: nnx.Rngs):
+    def __init__(self, architecture: Architecture, dropout_rate: float, adapters: Adapters | None, rngs: nnx.Rngs):
         self.num_heads = architecture.num_heads
         self.dropout_rate = dropout_rate
-        self.c_attn = _linear(architecture.features, 3 * architecture.features, rngs)
-        self.c_proj = _residual_projection(architecture.features, architecture, rngs)
+        self.c_attn = _linear(architecture.features, 3 * architecture.features, adapters, rngs)
+        self.c_proj = _residual_projection(architecture.features, architecture, adapters, rngs)
 
-    def __call__(self, x: jax.Array, dropout_key: jax.Array | None) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, context: Context, cache: jax.Array | None, dropout_key: jax.Array | None
+    ) -> tuple[jax.Array, Any]:
         query, key, value = (
             part.reshape(*x.shape[:-1], self.num_heads, -1) for part in jnp.split(self.c_attn(x), 3, axis=-1)
         )
-        attended = nnx.dot_product_attention(
-            query,
-            key,
-            value,
-            is_causal=True,
-            dropout_rng=dropout_key,
-            dropout_rate=0.0 if dropout_key is None else self.dropout_rate,
-            broadcast_dropout=False,
-        )
-        return self.c_proj(attended.reshape(x.shape))
+        attended, cache = attend(query, key, value, context, cache, dropout_key, self.dropout_rate)
+        return self.c_proj(attended), cache
 
 
 class MLP(nnx.Module):
-    def __init__(self, architecture: Architecture, rngs: nnx.Rngs):
+    def __init__(self, architecture: Architecture, adapters: Adapters | None, rngs: nnx.Rngs):
         self.activation = architecture.activation
-        self.c_fc = _linear(architecture.features, architecture.mlp_features, rngs)
-        self.c_proj = _residual_projection(architecture.mlp_features, architecture, rngs)
+        self.c_fc = _linear(architecture.features, architecture.mlp_features, adapters, rngs)
+        self.c_proj = _residual_projection(architecture.mlp_features, architecture, adapters, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.c_proj(ACTIVATIONS[self.activation](self.c_fc(x)))
 
 
 class Block(nnx.Module):
-    def __init__(self, architecture: Architecture, dropout_rate: float, rngs: nnx.Rngs):
+    def __init__(self, architecture: Architecture, dropout_rate: float, adapters: Adapters | None, rngs: nnx.Rngs):
         self.ln_1 = _norm(architecture, rngs)
-        self.attn = Attention(architecture, dropout_rate, rngs)
+        self.attn = Attention(architecture, dropout_rate, adapters, rngs)
         self.ln_2 = _norm(architecture, rngs)
-        self.mlp = MLP(architecture, rngs)
+        self.mlp = MLP(architecture, adapters, rngs)
         self.dropout = nnx.Dropout(dropout_rate)
 
-    def __call__(self, x: jax.Array, dropout_key: jax.Array | None) -> jax.Array:
-        weights_key, attention_key, mlp_key = _split(dropout_key, 3)
+    def __call__(
+        self, x: jax.Array, context: Context, cache: jax.Array | None, dropout_key: jax.Array | None
+    ) -> tuple[jax.Array, Any]:
+        weights_key, attention_key, mlp_key = split_key(dropout_key, 3)
         dropout = functools.partial(self.dropout, deterministic=dropout_key is None)
-        x = x + dropout(self.attn(self.ln_1(x), weights_key), rngs=attention_key)
-        return x + dropout(self.mlp(self.ln_2(x)), rngs=mlp_key)
+        attended, cache = self.attn(self.ln_1(x), context, cache, weights_key)
+        x = x + dropout(attended, rngs=attention_key)
+        return x + dropout(self.mlp(self.ln_2(x)), rngs=mlp_key), cache
 
 
-class GPT2(nnx.Module):
-    """A decoder-only transformer: `(batch, length)` token ids to `(batch, length, vocab_size)` next-token logits.
+class GPT2(Decoder):
+    """With `remat`, the backward pass recomputes each block instead of keeping its activations."""
 
-    Its only variables are parameters. Dropout is on when a call is given a `dropout_key`. With `remat`, the backward
-    pass recomputes each block instead of keeping its activations.
-    """
-
-    def __init__(self, architecture: Architecture, *, dropout_rate: float = 0.0, remat: bool = False, rngs: nnx.Rngs):
-        self.remat = remat
-        self.wte = _embedding(architecture.vocab_size, architecture, rngs)
-        self.wpe = _embedding(architecture.max_length, architecture, rngs)
-        self.h = nnx.List([Block(architecture, dropout_rate, rngs) for _ in range(architecture.num_layers)])
+    def __init__(
+        self,
+        architecture: Architecture,
+        *,
+        dropout_rate: float = 0.0,
+        remat: bool = False,
+        adapters: Adapters | None = None,
+        rngs: nnx.Rngs,
+    ):
+        self.architecture, self.remat = architecture, remat
+        words = architecture.vocab_size, architecture.features
+        self.wte = embedding(*words, rngs)
+        self.wpe = embedding(architecture.max_length, architecture.features, rngs)
+        self.h = nnx.List([Block(architecture, dropout_rate, adapters, rngs) for _ in range(architecture.num_layers)])
         self.ln_f = _norm(architecture, rngs)
-        self.lm_head = None if architecture.tied_head else _embedding(architecture.vocab_size, architecture, rngs)
+        self.lm_head = None if architecture.tied_head else embedding(*words, rngs)
         self.dropout = nnx.Dropout(dropout_rate)
 
-    def __call__(self, tokens: jax.Array, dropout_key: jax.Array | None = None) -> jax.Array:
-        return self.logits(self.hidden_states(tokens, dropout_key))
-
-    def hidden_states(self, tokens: jax.Array, dropout_key: jax.Array | None = None) -> jax.Array:
-        length = tokens.shape[-1]
-        if length > self.wpe.num_embeddings:
-            raise ValueError(f"Got {length} tokens, but the model has {self.wpe.num_embeddings} positions.")
-        embedding_key, *block_keys = _split(dropout_key, 1 + len(self.h))
-        x = self.wte(tokens) + self.wpe(jnp.arange(length))
+    def transform(
+        self, tokens: jax.Array, context: Context, cache: jax.Array | None, dropout_key: jax.Array | None
+    ) -> tuple[jax.Array, Any]:
+        embedding_key, *block_keys = split_key(dropout_key, 1 + len(self.h))
+        x = self.wte(tokens) + self.wpe(context.positions)
         x = self.dropout(x, deterministic=dropout_key is None, rngs=embedding_key)
         apply_block = nnx.remat(Block.__call__) if self.remat else Block.__call__
-        for block, key in zip(self.h, block_keys, strict=True):
-            x = apply_block(block, x, key)
-        return self.ln_f(x)
+        caches: list[Any] = [None] * len(self.h) if cache is None else list(cache)
+        for index, (block, key) in enumerate(zip(self.h, block_keys, strict=True)):
+            x, caches[index] = apply_block(block, x, context, caches[index], key)
+        return self.ln_f(x), None if cache is None else jnp.stack(caches)
 
     def logits(self, hidden_states: jax.Array) -> jax.Array:
         head = self.wte if self.lm_head is None else self.lm_head

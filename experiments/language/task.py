@@ -1,71 +1,114 @@
 """Next-token prediction, as a task for the training loop."""
 
+import functools
+import json
 import math
-import unicodedata
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
 from ml_collections import ConfigDict
 
+from scaled_training.core.paths import path_of
+
 from ..config import require
 from ..errors import UserError
 from ..files import write_text
+from ..state import RUN_ONCE, Unread
 from ..task import Aux, Batch, PyTree, Task
-from .corpus import Corpus
-from .model import GPT2, Architecture
-from .sampling import sample
-from .text import load_text
+from ..workdir import read_summary
+from .dataset import Dataset
+from .decoder import Adapters, Decoder
+from .loss import row_scores
+from .model import Architecture
+from .sampling import CachedLogits, sample
+from .text import normalized
 from .tokenizer import CharacterTokenizer, Tokenizer
 
 if TYPE_CHECKING:
     from .huggingface import Pretrained
 
-_DEFAULT_PROMPT_TOKENS = 16
 _LARGEST_LOG = 700  # exp of this still fits a float.
+_PREDICTED_TOKENS = 64  # for a run that wrote no sample
 
 
 class LanguageTask(Task):
-    """GPT-2 on one text: a pretrained model if the config has the field `pretrained`, else a character model."""
+    """A pretrained model if the config has the field `pretrained`, and otherwise a GPT-2 on characters."""
 
     evaluate_first = True
     speed_unit = "tokens"
-    resumable_fields = ("remat", "sample_prompt", "sample_temperature", "sample_tokens")
+    # How a file is read may change, as the tokens are compared.
+    resumable_fields = (
+        "text_encoding",
+        "text_field",
+        "remat",
+        "export",
+        "sample_prompt",
+        "sample_temperature",
+        "sample_tokens",
+    )
 
     def __init__(self, config: ConfigDict) -> None:
         super().__init__(config)
-        text = load_text(config.dataset, config.text_encoding)
-        self.pretrained = _load_pretrained(config.pretrained) if "pretrained" in config else None
-        self.tokenizer: Tokenizer
-        if self.pretrained:
-            self.tokenizer, self.architecture = self.pretrained.tokenizer, self.pretrained.architecture
+        dataset = Dataset(config.dataset, config)
+        if "pretrained" in config:
+            pretrained = _load_pretrained(config.pretrained)
+            self._set_model(pretrained.tokenizer, pretrained)
+        elif config.init_from:  # Another run's embeddings only make sense with its numbering of the characters.
+            self._set_model(CharacterTokenizer.load(_workdir_of(config.init_from)))
         else:
-            self.tokenizer = _inherited_characters(config.init_from) if config.init_from else CharacterTokenizer(text)
-            self.architecture = _character_architecture(config, self.tokenizer.vocab_size)
+            self._set_model(CharacterTokenizer(dataset.text()))
+        self._set_data(dataset, config.validation_fraction, config.eval_tokens)
+        if self.pretrained:
+            self.pretrained.check(self.abstract_params, config.get("export", "float32"))
+        self.is_chat = dataset.has_conversations
+        prompt = config.sample_prompt
+        self.prompt = self._encode_prompt(prompt, "sample_prompt") if prompt else self.corpus.default_prompt()
+        self.data_fingerprint = self.corpus.fingerprint()
+
+    @classmethod
+    def for_finished_run(cls, config: ConfigDict, workdir: Path, dataset: str | None) -> Self:
+        """It reads the workdir alone: neither the training data nor the original model need still be there."""
+        task = cls.__new__(cls)
+        Task.__init__(task, config)
+        if "pretrained" in config:
+            exported = workdir.resolve() / "model"
+            pretrained = _load_pretrained(str(exported) if (exported / "config.json").exists() else config.pretrained)
+            task._set_model(pretrained.tokenizer, pretrained)
+        else:
+            task._set_model(CharacterTokenizer.load(workdir))
+        task.is_chat = (read_summary(workdir) or {}).get("chat", False)
+        if dataset is not None:
+            task._set_data(Dataset(dataset, config), validation_fraction=1, eval_tokens=0)
+        return task
+
+    def _set_model(self, tokenizer: Tokenizer, pretrained: "Pretrained | None" = None) -> None:
+        config = self.config
+        self.tokenizer, self.pretrained = tokenizer, pretrained
+        self.architecture = pretrained.architecture if pretrained else _character_architecture(config, tokenizer)
         if config.sequence_length > self.architecture.max_length:
             raise UserError(
                 f"sequence_length is {config.sequence_length}, but the model has only "
                 f"{self.architecture.max_length} positions. Use that many or fewer."
             )
-        self.corpus = Corpus(
-            text, self.tokenizer, sequence_length=config.sequence_length, validation_fraction=config.validation_fraction
-        )
-        self.prompt = self._encode_prompt()
-        largest_id = max(ids.max() for ids in (self.corpus.train, self.corpus.validation, self.prompt))
-        if largest_id >= self.architecture.vocab_size:
-            raise UserError(
-                f"The tokenizer gave the id {largest_id}, but the model has only {self.architecture.vocab_size} "
-                "embeddings. Use the tokenizer that the model was trained with."
-            )
+        rank = config.get("lora_rank", 0) if pretrained else 0
+        self.adapters = Adapters(rank, config.get("lora_alpha", 32.0)) if rank else None
         self.graphdef, self.abstract_params = nnx.split(nnx.eval_shape(lambda: self._model(jax.random.key(0))))
+        if self.adapters:
+            self.frozen = base_patterns(self.abstract_params)
         self.total_steps = config.num_steps
         self.eval_every_steps = config.eval_every_steps
         self.units_per_example = config.sequence_length
-        self.data_fingerprint = self.corpus.fingerprint()
+
+    def _set_data(self, dataset: Dataset, validation_fraction: float, eval_tokens: int) -> None:
+        self.corpus = dataset.rows(self.tokenizer, self.pretrained, validation_fraction)
+        self._eval_tokens = eval_tokens
+        self._check_id(self.corpus.largest_id())
 
     @classmethod
     def check_config(cls, config: ConfigDict) -> None:
@@ -85,6 +128,7 @@ class LanguageTask(Task):
         if "pretrained" in config:
             if not config.pretrained:
                 raise UserError("pretrained is empty. Name a model, or use the shakespeare config to start afresh.")
+            _check_fine_tuning(config)
             return
         for field in ("features", "num_heads", "num_layers"):
             require(config, field, at_least=1)
@@ -92,9 +136,15 @@ class LanguageTask(Task):
             raise UserError(f"features is {config.features}. Make it a multiple of num_heads, {config.num_heads}.")
 
     def init(self, key: jax.Array) -> tuple[PyTree, None]:
-        if self.pretrained:
-            return self.pretrained.weights.load(self.abstract_params), None
-        return nnx.state(self._model(key)), None
+        params, _ = self.init_lazily(key)
+        return jax.tree.map(lambda x: jnp.asarray(x.read() if isinstance(x, Unread) else x, jnp.float32), params), None
+
+    def init_lazily(self, key: jax.Array) -> tuple[PyTree, None]:
+        kind = nnx.LoRAParam if self.pretrained else nnx.Param
+        states = [self.pretrained.weights.unread(self.abstract_params)] if self.pretrained else []
+        if self.adapters or not self.pretrained:
+            states.append(jax.jit(lambda key: nnx.state(self._model(key), kind), compiler_options=RUN_ONCE)(key))
+        return nnx.merge_state(*states), None
 
     def optimizer(self) -> optax.GradientTransformation:
         config = self.config
@@ -103,28 +153,22 @@ class LanguageTask(Task):
             b1=config.b1,
             b2=config.b2,
             weight_decay=config.weight_decay,
-            mask=lambda params: jax.tree.map(lambda leaf: leaf.ndim > 1, params),  # Biases and norms don't decay.
+            mask=functools.partial(jax.tree.map_with_path, _decays),
         )
         return optax.chain(optax.clip_by_global_norm(config.max_grad_norm), adamw) if config.max_grad_norm else adamw
 
     def train_batch(self, step: int) -> Mapping[str, np.ndarray]:
-        return {"tokens": self.corpus.train_rows(step, self.config.batch_size, self.config.seed)}
+        return self.corpus.train_batch(step, self.config.batch_size, self.config.seed)
 
     def loss(self, params: PyTree, variables: None, batch: Batch, key: jax.Array) -> tuple[jax.Array, Aux]:
-        tokens = batch["tokens"]
-        logits = nnx.merge(self.graphdef, params)(tokens[:, :-1], key if self.config.dropout_rate else None)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean(), Aux({})
+        scores = row_scores(nnx.merge(self.graphdef, params), batch, key if self.config.dropout_rate else None)
+        return scores["loss"].mean(), Aux({})
 
     def eval_batches(self, batch_size: int) -> Iterator[Mapping[str, np.ndarray]]:
-        return ({"tokens": rows} for rows in self.corpus.validation_rows(batch_size, self.config.eval_tokens))
+        return self.corpus.validation_batches(batch_size, self._eval_tokens)
 
     def evaluate(self, params: PyTree, variables: None, batch: Batch) -> Mapping[str, jax.Array]:
-        inputs, targets = batch["tokens"][:, :-1], batch["tokens"][:, 1:]
-        logits = nnx.merge(self.graphdef, params)(inputs)
-        return {
-            "loss": optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean(axis=-1),
-            "accuracy": (logits.argmax(axis=-1) == targets).mean(axis=-1),
-        }
+        return row_scores(nnx.merge(self.graphdef, params), batch)
 
     def derived_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
         loss = metrics["test_loss"]
@@ -133,41 +177,92 @@ class LanguageTask(Task):
     def start(self, workdir: Path) -> None:
         if isinstance(self.tokenizer, CharacterTokenizer):
             self.tokenizer.save(workdir)
+        if self.pretrained and self.pretrained.folder.resolve() == (workdir / "model").resolve():
+            raise UserError(
+                f"The run would write over its pretrained model, {workdir / 'model'}. Choose another workdir."
+            )
 
     def finish(self, params: PyTree, variables: None, workdir: Path) -> dict[str, Any]:
         if self.pretrained:
-            self.pretrained.export(params, workdir / "model")
+            self.pretrained.export(params, workdir / "model", self.config.get("export", "float32"), self.adapters)
+            if self.adapters:
+                self.pretrained.export_adapter(params, workdir / "adapter", self.adapters)
         if self.config.sample_tokens:
-            write_text(workdir / "sample.txt", self._sample(params))
-        return {}
+            tokens = self._continued(params, self.prompt, self.config.sample_tokens)
+            write_text(workdir / "sample.txt", self.tokenizer.decode(tokens))
+        return {"chat": True} if self.is_chat else {}
 
-    def _model(self, key: jax.Array) -> GPT2:
-        config = self.config
-        return GPT2(self.architecture, dropout_rate=config.dropout_rate, remat=config.remat, rngs=nnx.Rngs(key))
+    def predict(self, params: PyTree, variables: None, input: str, workdir: Path) -> str:
+        """The prompt and its continuation; or, after training on conversations, the reply to it."""
+        prompt = self._encode_prompt(input, "--predict")
+        tokens = self._continued(params, prompt, self.config.sample_tokens or _PREDICTED_TOKENS)
+        return self.tokenizer.decode(tokens[len(prompt) :] if self.is_chat else tokens)
 
-    def _encode_prompt(self) -> np.ndarray:
+    def _model(self, key: jax.Array) -> Decoder:
+        options = {"dropout_rate": self.config.dropout_rate, "remat": self.config.remat, "adapters": self.adapters}
+        return self.architecture.build(**options, rngs=nnx.Rngs(key))
+
+    def _check_id(self, largest: int) -> None:
+        if largest >= self.architecture.vocab_size:
+            raise UserError(
+                f"The tokenizer gave the id {largest}, but the model has only {self.architecture.vocab_size} "
+                "embeddings. Use the tokenizer that the model was trained with."
+            )
+
+    def _encode_prompt(self, text: str, source: str) -> np.ndarray:
         try:
-            prompt = self.tokenizer.encode(unicodedata.normalize("NFC", self.config.sample_prompt))
+            if self.is_chat and self.pretrained:
+                prompt = self.pretrained.chat.prompt(normalized(text))
+            else:
+                prompt = np.array([*self.tokenizer.start_ids, *self.tokenizer.encode(normalized(text))], np.int32)
+            if not len(prompt):
+                raise UserError("The prompt is empty. Give some text to continue.")
+            self._check_id(prompt.max())
         except UserError as error:
-            raise UserError(f"sample_prompt: {error}") from error
-        return prompt if len(prompt) else self.corpus.validation[:_DEFAULT_PROMPT_TOKENS]
+            raise UserError(f"{source}: {error}") from error
+        return prompt
 
-    def _sample(self, params: PyTree) -> str:
-        def logits_after(params: PyTree, window: jax.Array, position: jax.Array) -> jax.Array:
-            model = nnx.merge(self.graphdef, params)
-            # Some models pad their embeddings with rows that no token has.
-            return model.logits(model.hidden_states(window[None])[0, position])[: self.tokenizer.vocab_size]
-
-        compiled = jax.jit(self.under_policy(logits_after))
+    def _continued(self, params: PyTree, prompt: np.ndarray, num_tokens: int) -> list[int]:
         tokens = sample(
-            lambda window, position: compiled(params, window, position),
-            self.prompt.tolist(),
-            num_tokens=self.config.sample_tokens,
-            context_length=self.config.sequence_length,
+            CachedLogits(self.graphdef, params, self.under_policy, self.tokenizer.vocab_size),
+            prompt.tolist(),
+            num_tokens=num_tokens,
+            context_length=self.architecture.max_length,
             temperature=self.config.sample_temperature,
             seed=self.config.seed,
+            stop=self.tokenizer.stop_ids,
         )
-        return self.tokenizer.decode(tokens)
+        return tokens[:-1] if len(tokens) > len(prompt) and tokens[-1] in self.tokenizer.stop_ids else tokens
+
+
+def base_patterns(params: nnx.State) -> tuple[str, ...]:
+    """Patterns for every parameter that is not an adapter's."""
+    return tuple(sorted({str(path[-1]) for path, x in nnx.to_flat_state(params) if not isinstance(x, nnx.LoRAParam)}))
+
+
+def _decays(keys: Any, leaf: Any) -> bool:
+    """Biases and norms don't. Their names tell them, as stacked layers make matrices of them."""
+    return leaf.ndim > 1 and path_of(keys)[-1] not in ("bias", "scale")
+
+
+def _check_fine_tuning(config: ConfigDict) -> None:
+    """A config file from an earlier release may lack these fields."""
+    limits: dict[str, dict[str, Any]] = {
+        "lora_rank": {"at_least": 0},
+        "lora_alpha": {"above": 0},
+        "export": {"one_of": ("float32", "bfloat16", "fp8")},
+    }
+    for field in filter(config.__contains__, limits):
+        require(config, field, **limits[field])
+    if config.get("lora_rank") and config.init_from:
+        path = _workdir_of(config.init_from) / "config.json"
+        source = json.loads(path.read_bytes()) if path.exists() else {}
+        # The adapters are merged into `pretrained`, so they must have been trained on it.
+        if any(source.get(field) != config.get(field) for field in ("pretrained", "lora_rank", "lora_alpha")):
+            raise UserError(
+                "With lora_rank, init_from must be a run with the same pretrained, lora_rank and lora_alpha. To adapt "
+                f"another run's model, pass --config.pretrained={path.with_name('model')} instead."
+            )
 
 
 def learning_rate_schedule(config: ConfigDict) -> optax.Schedule:
@@ -183,9 +278,9 @@ def learning_rate_schedule(config: ConfigDict) -> optax.Schedule:
     )
 
 
-def _character_architecture(config: ConfigDict, vocab_size: int) -> Architecture:
+def _character_architecture(config: ConfigDict, tokenizer: Tokenizer) -> Architecture:
     return Architecture(
-        vocab_size=vocab_size,
+        vocab_size=tokenizer.vocab_size,
         max_length=config.sequence_length,
         features=config.features,
         mlp_features=4 * config.features,
@@ -194,10 +289,9 @@ def _character_architecture(config: ConfigDict, vocab_size: int) -> Architecture
     )
 
 
-def _inherited_characters(init_from: str) -> CharacterTokenizer:
-    """Another run's embeddings only make sense with its numbering of the characters."""
+def _workdir_of(init_from: str) -> Path:
     source = Path(init_from).expanduser().resolve()
-    return CharacterTokenizer.load(source.parents[1] if source.parent.name == "checkpoints" else source)
+    return source.parents[1] if source.parent.name == "checkpoints" else source
 
 
 def _load_pretrained(name: str) -> "Pretrained":

@@ -15,8 +15,15 @@ VOCABULARY_FILE = "vocabulary.json"
 
 
 class Tokenizer(Protocol):
+    start_ids: Sequence[int]  # What comes before a document or a prompt.
+    stop_ids: Sequence[int]  # What ends a continuation.
+
     @property
     def vocab_size(self) -> int: ...
+
+    @property
+    def end_id(self) -> int:
+        """What follows a document."""
 
     def encode(self, text: str) -> np.ndarray:
         """A vector of int32 ids."""
@@ -25,7 +32,10 @@ class Tokenizer(Protocol):
 
 
 class CharacterTokenizer:
-    """Numbers the distinct characters of a text in code point order."""
+    """Numbers the distinct characters of a text in code point order. A line break ends a document."""
+
+    start_ids: Sequence[int] = ()
+    stop_ids: Sequence[int] = ()
 
     def __init__(self, text: str) -> None:
         self.characters = "".join(sorted(set(text)))
@@ -44,6 +54,10 @@ class CharacterTokenizer:
     @property
     def vocab_size(self) -> int:
         return len(self.characters)
+
+    @property
+    def end_id(self) -> int:
+        return int(self.encode("\n")[0])
 
     def encode(self, text: str) -> np.ndarray:
         if unknown := sorted(set(text).difference(self.characters)):

@@ -1,4 +1,4 @@
-"""GPT-2 models in Hugging Face's layout. Importing this package needs the `language` extra."""
+"""Models in Hugging Face's layout. Importing this package needs the `language` extra."""
 
 from .pretrained import Pretrained
 

@@ -1,71 +1,68 @@
-"""A pretrained GPT-2: its architecture, tokenizer and weights."""
+"""A pretrained model: its architecture, tokenizer and weights."""
 
-import math
+import functools
 from pathlib import Path
 from typing import Any
 
 from flax import nnx
 
-from ...errors import UserError, suggest
+from ...errors import UserError
 from ...files import replacing, write_json
-from ..model import ACTIVATIONS, Architecture
+from ..decoder import Adapters
+from .architectures import LAYOUTS, read_architecture
 from .bpe import PretrainedTokenizer
-from .folder import COMPANION_FILES, CONFIG_FILE, locate, read_json, require_gpt2
+from .chat import ChatTemplate
+from .export import FP8_CONFIG, write_adapter, write_model
+from .folder import COMPANION_FILES, CONFIG_FILE, locate, read_json
 from .weights import Weights
-
-# Options that change the arithmetic, with the one value that the model implements.
-_FIXED_OPTIONS = {"add_cross_attention": False, "scale_attn_by_inverse_layer_idx": False, "scale_attn_weights": True}
 
 
 class Pretrained:
-    """A model given by folder or by Hugging Face name."""
+    """A model given by folder or by Hugging Face name. Its weights aren't touched until they are asked for."""
 
     def __init__(self, name: str) -> None:
-        self.folder = locate(name)
+        self.folder = locate(name, _check_loadable)
+        self._name = str(self.folder.resolve()) if self.folder == Path(name).expanduser() else name
         self._config = read_json(self.folder / CONFIG_FILE)
-        self.architecture = _architecture(self._config, self.folder / CONFIG_FILE)
-        self.weights = Weights(self.folder)
+        self.architecture = read_architecture(self._config, self.folder / CONFIG_FILE)
+        self.weights = Weights(self.folder, LAYOUTS[self._config["model_type"]])
         self.tokenizer = PretrainedTokenizer(self.folder)
 
-    def export(self, params: nnx.State, folder: Path) -> None:
-        """Writes a complete model folder like the original, with `params` as its float32 weights."""
+    @functools.cached_property
+    def chat(self) -> ChatTemplate:
+        return ChatTemplate(self.folder, self.tokenizer)
+
+    def check(self, abstract_params: nnx.State, export: str) -> None:
+        """Refuses, before any training, weights that can't be loaded or can't be written as `export`."""
+        _check_loadable(self._config, self.folder / CONFIG_FILE)
+        if export == "fp8" and not self.weights.layout.kernels_transposed:
+            raise UserError(
+                "export=fp8 quantizes PyTorch's Linear layers, and GPT-2 has none. Use --config.export=bfloat16."
+            )
+        self.weights.check(abstract_params)
+
+    def export(
+        self, params: nnx.State, folder: Path, format: str = "float32", adapters: Adapters | None = None
+    ) -> None:
+        """Writes a complete model folder like the original, with `params` as its weights and any adapters merged."""
         folder.mkdir(exist_ok=True)
-        self.weights.save(params, folder)
+        write_model(self.weights, params, adapters, format, folder)
         for name in COMPANION_FILES:
             if (self.folder / name).exists():
                 with replacing(folder / name) as partial:
                     partial.write_bytes((self.folder / name).read_bytes())
-        types = {field: "float32" for field in ("dtype", "torch_dtype") if field in self._config}
-        write_json(folder / CONFIG_FILE, self._config | types)
+        fields = [field for field in ("dtype", "torch_dtype") if field in self._config] or ["torch_dtype"]
+        config = self._config | dict.fromkeys(fields, "float32" if format == "float32" else "bfloat16")
+        write_json(folder / CONFIG_FILE, config | ({"quantization_config": FP8_CONFIG} if format == "fp8" else {}))
+
+    def export_adapter(self, params: nnx.State, folder: Path, adapters: Adapters) -> None:
+        write_adapter(self.weights, params, adapters, self._name, folder)
 
 
-def _architecture(config: dict[str, Any], path: Path) -> Architecture:
-    """Reads a config, in which a missing field means the original GPT-2's value."""
-    require_gpt2(config, path)
-    for option, supported in _FIXED_OPTIONS.items():
-        if config.get(option, supported) != supported:
-            raise UserError(f"{path} sets {option} to {config[option]}. Only models with {supported} can be loaded.")
-
-    def positive(field: str, default: Any) -> Any:
-        value = default if config.get(field) is None else config[field]
-        if type(value) is not type(default) or not 0 < value < math.inf:
-            raise UserError(f"{field} in {path} is {value!r}. It must be a positive {type(default).__name__}.")
-        return value
-
-    features, num_heads = positive("n_embd", 768), positive("n_head", 12)
-    if features % num_heads:
-        raise UserError(f"n_embd in {path} is {features}. It must be a multiple of n_head, {num_heads}.")
-    activation = str(config.get("activation_function", "gelu_new"))
-    if activation not in ACTIVATIONS:
-        raise UserError(f"{path} asks for the activation {activation!r}. {suggest(activation, ACTIVATIONS)}")
-    return Architecture(
-        vocab_size=positive("vocab_size", 50257),
-        max_length=positive("n_positions", 1024),
-        features=features,
-        mlp_features=positive("n_inner", 4 * features),
-        num_heads=num_heads,
-        num_layers=positive("n_layer", 12),
-        activation=activation,
-        norm_epsilon=positive("layer_norm_epsilon", 1e-5),
-        tied_head=bool(config.get("tie_word_embeddings", True)),
-    )
+def _check_loadable(config: dict[str, Any], source: object) -> None:
+    read_architecture(config, source)
+    if config.get("quantization_config"):
+        raise UserError(
+            f"{source} has a quantization_config. Start from weights that aren't quantized: the original model, or "
+            "a run's with export set to bfloat16 or float32."
+        )

@@ -1,122 +1,138 @@
-"""Moves GPT-2's parameters from and to safetensors files."""
+"""Reads a model's parameters from safetensors files."""
 
 import contextlib
-import re
+import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
+import safetensors
 from flax import nnx
 
-import scaled_training as st
-
 from ...errors import UserError
-from ...files import replacing
+from ...state import Unread
+from .architectures import Layout
 from .folder import CONFIG_FILE, SHARD_INDEX_FILE, WEIGHTS_FILE, read_json
 
-_EMBEDDING, _HEAD = "wte.weight", "lm_head.weight"
-_CAUSAL_MASK = re.compile(r"h\.\d+\.attn\.(masked_)?bias")  # Older files store these constants.
-_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+HEAD = "lm_head.weight"
+_FLOAT_TYPES = {"F64": np.float32, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}  # as each is read
+_STACKED = "layers"
+
+
+class Stored(NamedTuple):
+    path: Path
+    name: str
+    type: str
+    shape: tuple[int, ...]
 
 
 class Weights:
-    """The tensors in a model's folder, read one at a time.
+    """The tensors in a model's folder, read one at a time. A `key` is a tensor's name without the family's prefix."""
 
-    Files name them with or without a `transformer.` prefix. Here a `key` is the name without it.
-    """
+    def __init__(self, folder: Path, layout: Layout) -> None:
+        self._folder, self.layout = folder, layout
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._locations: dict[str, tuple[Path, str]] = {}
-        for path in _files(folder):
+    @functools.cached_property
+    def stored(self) -> dict[str, Stored]:
+        stored = {}
+        for path in _files(self._folder):
             with _open(path) as file:
                 names = file.keys()
-            self._locations |= {name.removeprefix("transformer."): (path, name) for name in names}
+                for name, header in zip(names, map(file.get_slice, names), strict=True):
+                    entry = Stored(path, name, header.get_dtype(), tuple(header.get_shape()))
+                    stored[name.removeprefix(self.layout.prefix)] = entry
+        return stored
+
+    def check(self, abstract_params: nnx.State) -> None:
+        """Refuses a missing, unexpected, misshapen or quantized tensor, from the files' headers."""
+        shapes = {}
+        for path, variable in nnx.to_flat_state(nnx.filter_state(abstract_params, nnx.Not(nnx.LoRAParam))):
+            shape = variable.shape[1:] if is_stacked(path) else variable.shape
+            for key in keys_of(path, variable.shape):
+                shapes[key] = shape[::-1] if self.is_transposed(path) else shape
+        if HEAD in shapes:  # Then it can't stand in for the embedding.
+            self._refuse_any([key for key in shapes if key not in self.stored], "lack")
+        elif HEAD in self.stored:
+            self._check_tied()
+            shapes[HEAD] = shapes[self.layout.embedding]
+        self._refuse_any([key for key in shapes if self._source(key) not in self.stored], "lack")
+        extra = [key for key in self.stored if key not in shapes and not self.layout.constants.fullmatch(key)]
+        self._refuse_any(extra, "also hold")
+        for key, shape in shapes.items():
+            file, name, stored_type, stored_shape = self.stored[self._source(key)]
+            if stored_type not in _FLOAT_TYPES:
+                raise UserError(f"{name} in {file} is stored as {stored_type}. Use weights that aren't quantized.")
+            if stored_shape != shape:
+                raise UserError(
+                    f"{name} in {file} has shape {stored_shape}, but {CONFIG_FILE} implies {shape}. "
+                    "Both must come from one model."
+                )
+
+    def unread(self, abstract_params: nnx.State) -> nnx.State:
+        """The parameters, with nothing read yet. Adapters are left out."""
+
+        def defer(path: Sequence[Any], variable: nnx.Variable) -> nnx.Variable:
+            return variable.replace(Unread(variable.shape, functools.partial(self._parameter, path, variable.shape)))
+
+        return nnx.map_state(defer, nnx.filter_state(abstract_params, nnx.Not(nnx.LoRAParam)))
 
     def load(self, abstract_params: nnx.State) -> nnx.State:
-        """Float32 parameters with the shapes of `abstract_params`. Refuses a missing or unexpected tensor."""
-        shapes = {_key(path): variable.shape for path, variable in nnx.to_flat_state(abstract_params)}
-        sources = {key: key for key in shapes}
-        if _HEAD in self._locations and _HEAD not in shapes:
-            sources[_EMBEDDING] = self._tied_embedding()
-        self._refuse_any([key for key in sources.values() if key not in self._locations], "lack")
-        known = {*shapes, _HEAD}
-        self._refuse_any([key for key in self._locations if key not in known and not _is_mask(key)], "also hold")
+        """Checks the parameters, and reads them all as float32."""
+        self.check(abstract_params)
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf.read(), jnp.float32), self.unread(abstract_params))
 
-        def read(path: Sequence[Any], variable: nnx.Variable) -> nnx.Variable:
-            return variable.replace(jnp.asarray(self._read_parameter(sources[_key(path)], variable.shape)))
+    def read(self, key: str) -> np.ndarray:
+        """A tensor as the file has it."""
+        stored = self.stored[self._source(key)]
+        with _open(stored.path) as file:
+            return file.get_tensor(stored.name)
 
-        return nnx.map_state(read, abstract_params)
+    def is_transposed(self, path: Sequence[Any]) -> bool:
+        return self.layout.kernels_transposed and path[-1] == "kernel"
 
-    def save(self, params: nnx.State, folder: Path) -> None:
-        """Writes plain or scaled `params` as float32 into one file, under the names that they were loaded from."""
-        values = {_key(path): variable.get_value() for path, variable in nnx.to_flat_state(params)}
-        values.setdefault(_HEAD, values[_EMBEDDING])
-        tensors = {}
-        for key, (_, name) in self._locations.items():
-            tensor = self._read(key) if _is_mask(key) else np.asarray(st.asarray(values[key]))
-            tensors[name] = (
-                tensor.astype(np.float32, copy=False) if jnp.issubdtype(tensor.dtype, jnp.floating) else tensor
-            )
-        with replacing(folder / WEIGHTS_FILE) as partial:
-            try:
-                safetensors.numpy.save_file(tensors, partial, metadata={"format": "pt"})
-            except safetensors.SafetensorError as error:
-                raise UserError(f"Can't write {folder / WEIGHTS_FILE}: {error}. Make room and run again.") from error
+    def _parameter(self, path: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:
+        keys = keys_of(path, shape)
+        types = {_FLOAT_TYPES[self.stored[self._source(key)].type] for key in keys}
+        parameter = np.empty(shape, types.pop() if len(types) == 1 else np.float32)
+        for key, part in zip(keys, parameter if is_stacked(path) else [parameter], strict=True):
+            part[...] = self.read(key).T if self.is_transposed(path) else self.read(key)
+            if not np.isfinite(part).all():
+                file, name, *_ = self.stored[self._source(key)]
+                raise UserError(f"{name} in {file} holds NaN or infinity. Use weights from before the model diverged.")
+        return parameter
 
-    def _tied_embedding(self) -> str:
+    def _source(self, key: str) -> str:
         """A tied head and embedding are one tensor, which a file may hold under either name or both."""
-        if _EMBEDDING not in self._locations:
-            return _HEAD
-        if not np.array_equal(self._read(_HEAD), self._read(_EMBEDDING), equal_nan=True):
+        return HEAD if key == self.layout.embedding and key not in self.stored else key
+
+    def _check_tied(self) -> None:
+        if not np.array_equal(self.read(HEAD), self.read(self.layout.embedding), equal_nan=True):
             raise UserError(
-                f"{CONFIG_FILE} in {self._folder} ties {_HEAD} to {_EMBEDDING}, but they differ. "
+                f"{CONFIG_FILE} in {self._folder} ties {HEAD} to {self.layout.embedding}, but they differ. "
                 'If the head is separate, add "tie_word_embeddings": false to it.'
             )
-        return _EMBEDDING
 
     def _refuse_any(self, keys: list[str], verb: str) -> None:
         if keys:
             more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
             raise UserError(
                 f"The weights in {self._folder} don't fit its {CONFIG_FILE}: they {verb} {', '.join(keys[:3])}{more}. "
-                "Both must come from one GPT-2 language model."
+                "Both must come from one language model."
             )
 
-    def _read(self, key: str) -> np.ndarray:
-        path, name = self._locations[key]
-        with _open(path) as file:
-            return file.get_tensor(name)
 
-    def _read_parameter(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
-        path, name = self._locations[key]
-        with _open(path) as file:
-            header = file.get_slice(name)
-            stored_type, stored_shape = header.get_dtype(), tuple(header.get_shape())
-        if stored_type not in _FLOAT_TYPES:
-            raise UserError(f"{name} in {path} is stored as {stored_type}. Use weights that aren't quantized.")
-        if stored_shape != shape:
-            raise UserError(
-                f"{name} in {path} has shape {stored_shape}, but {CONFIG_FILE} implies {shape}. "
-                "Both must come from one model."
-            )
-        tensor = self._read(key).astype(np.float32, copy=False)
-        if not np.isfinite(tensor).all():
-            raise UserError(f"{name} in {path} holds NaN or infinity. Use weights from before the model diverged.")
-        return tensor
+def is_stacked(path: Sequence[Any]) -> bool:
+    return path[0] == _STACKED
 
 
-def _key(path: Sequence[Any]) -> str:
-    """`("h", 0, "mlp", "c_fc", "kernel")` is `h.0.mlp.c_fc.weight`. GPT-2's files lay kernels out as Flax does."""
-    *modules, leaf = path
-    return ".".join([*map(str, modules), "bias" if leaf == "bias" else "weight"])
-
-
-def _is_mask(key: str) -> bool:
-    return _CAUSAL_MASK.fullmatch(key) is not None
+def keys_of(path: Sequence[Any], shape: tuple[int, ...]) -> list[str]:
+    """`("h", 0, "mlp", "c_fc", "kernel")` is `h.0.mlp.c_fc.weight`. A stacked parameter has a key for each layer."""
+    first, *modules, leaf = path
+    starts = [f"{first}.{layer}" for layer in range(shape[0])] if is_stacked(path) else [first]
+    return [".".join([start, *map(str, modules), "bias" if leaf == "bias" else "weight"]) for start in starts]
 
 
 def _files(folder: Path) -> list[Path]:

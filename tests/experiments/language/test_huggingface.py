@@ -95,7 +95,7 @@ def test_sharded_weights_load_from_their_own_folder_only(deep_gpt2):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"model_type": "llama"}, "'llama', and only 'gpt2'"),
+        ({"model_type": "mamba"}, "'mamba', and only gpt2, llama, qwen2, qwen3"),
         ({"scale_attn_by_inverse_layer_idx": True}, "sets scale_attn_by_inverse_layer_idx"),
         ({"activation_function": "mish"}, "activation 'mish'"),
         ({"n_head": 3}, "multiple of n_head"),
