@@ -75,7 +75,7 @@ class TrainState(BaseTrainState):
 
         The policy is by default that of `tx`, if `optim.dynamic_rescale` made it, and otherwise `"fp16"`.
 
-        `frozen=` takes patterns, as overrides do. The parameters that match are stored once, in `Policy.frozen`'s format,
-        and get no gradient, no moments and no update.
+        `frozen=` takes patterns, as overrides do. The parameters that match are stored once, in `Policy.frozen`'s
+        format, and get no gradient, no moments and no update.
         """
         return cls._create(params, tx, policy, apply_fn=apply_fn, **kwargs)

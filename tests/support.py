@@ -11,6 +11,9 @@ import scaled_training as st
 
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 PRESETS = st.Policy.presets()
+# The others store as one of these does, or compute as one of these does.
+STORAGE_PRESETS = ("fp32", "bf16", "fp16", "fp8", "fp8_compact", "fp8_minimal")
+COMPUTE_PRESETS = ("fp32", "bf16", "fp16", "fp8", "mxfp8", "fp8_blockwise", "mxfp4", "nvfp4")
 
 
 def normal(seed, *shape):

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import pickle
 
 import flax.linen as nn
 import jax
@@ -81,7 +82,7 @@ def test_four_devices_follow_one(layout, policy):
         assert largest_share(state) == 1 if layout == "data" else largest_share(state) < 0.3
 
 
-@pytest.mark.parametrize("policy", ["fp8", "mxfp8"])
+@pytest.mark.parametrize("policy", ["fp8_minimal", "mxfp8", "nvfp4"])
 def test_explicit_mode(policy):
     param_specs, batch_spec = REPLICATED, P("x")
     with jax.set_mesh(EXPLICIT_MESH):
@@ -225,3 +226,41 @@ def test_a_data_parallel_step_written_by_hand(mapping, policy):
         new = jax.jit(st.autoscale(over_devices(step)))(state, X)
     assert jax.tree.structure(new) == jax.tree.structure(state)
     assert worst_error(values(new.params) - w, -10 * jax.grad(loss)(w, X)) < (3e-3 if policy == "fp16" else 0.1)
+
+
+@pytest.mark.parametrize("policy", ["fp16", "fp8_minimal"])
+def test_an_nnx_optimizer_that_is_made_in_a_trace_keeps_the_metadata(policy):
+    def create():
+        initializer = nnx.with_partitioning(nnx.initializers.normal(), (None, "x"))
+        model = nnx.Linear(32, 128, kernel_init=initializer, rngs=nnx.Rngs(0))
+        return model, st.nnx.Optimizer(model, optax.adam(1e-3), policy=policy)
+
+    def constrained():
+        objects = create()
+        state = nnx.state(objects)
+        nnx.update(objects, lax.with_sharding_constraint(state, nnx.get_partition_spec(state)))
+        return objects
+
+    with jax.set_mesh(MESH):
+        shardings = nnx.get_named_sharding(nnx.state(nnx.eval_shape(create)), MESH)
+        laid_out = jax.jit(lambda: nnx.state(create()), out_shardings=shardings)()
+        for model, optimizer in (nnx.jit(create)(), nnx.jit(constrained)()):
+            assert_same_bits(nnx.state((model, optimizer)), laid_out)
+            nnx.jit(lambda m, o: o.update(m, st.grad(lambda m: m(X).sum())(m)))(model, optimizer)
+            adam = optimizer.opt_state.inner_state[0]
+            for variable in (model.kernel, adam.mu["kernel"], adam.nu["kernel"]):
+                assert variable.out_sharding == (None, "x")
+                assert has_spec(variable.get_value().data, P(None, "x"))
+    assert isinstance(pickle.loads(pickle.dumps(model.kernel)), nnx.Param)
+
+
+@pytest.mark.parametrize("width", [256, 40, 12])
+def test_four_bit_moments_shard_and_round_as_on_one_device(width):
+    def stepped(weights):
+        state = st.TrainState.create(apply_fn=None, params=weights, tx=optax.adam(0.1), policy="fp8_minimal")
+        return jax.jit(lambda state: state.apply_gradients(grads=state.params))(state)
+
+    weights = normal(0, 8, width)
+    sharded, whole = stepped(put(weights, P(None, "x"))), stepped(weights)
+    assert_same_bits(jax.tree.leaves(sharded), jax.tree.leaves(whole))
+    assert width < 256 or largest_share(sharded) < 0.26

@@ -85,12 +85,17 @@ def test_small_increments_are_not_rounded_away(policy):
     )
 
 
-@pytest.mark.parametrize(("policy", "size"), list(zip(PRESETS, (12, 6, 6, 4.0625, 4.0625), strict=True)))
+SIZES = (12, 6, 6, 4.0625, 4.0625, 3.0625, 2.09375, 4.0625, 4.0625, 4.0625)
+
+
+@pytest.mark.parametrize(("policy", "size"), list(zip(PRESETS, SIZES, strict=True)))
 def test_bytes_per_parameter(policy, size):
     params, _ = classification(Transformer(width=128), TOKENS)
     state = jax.eval_shape(lambda: create(policy, params=params))
     held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((state.params, state.opt_state)))
-    assert size <= held / sum(x.size for x in jax.tree.leaves(params)) <= size + 0.01
+    assert (
+        size <= held / sum(x.size for x in jax.tree.leaves(params)) <= size + (0.01 if size > 4 else 0.03)
+    )  # vectors stay wide
 
 
 def test_creating_a_state_holds_no_float32_moments():

@@ -84,7 +84,7 @@ class Format:
         return 2.0 ** math.floor(math.log2(self.largest / self.grid.smallest_normal))
 
     def for_rank(self, ndim: int) -> Format:
-        """The format for a tensor with this many axes. A scalar has no blocks, and so needs a type that does without."""
+        """The format for a tensor with this many axes. A scalar has no blocks, so its type must do without."""
         if ndim >= len(self.block):
             return self
         if ndim:

@@ -66,6 +66,6 @@ GRIDS = {
         _floats("e2m1", jnp.float4_e2m1fn, 6.0),
         _integers(jnp.int8, 8),
         _integers(jnp.int4, 4),
-        _logarithmic(jnp.uint4, 4, steps_per_binade=int(__import__("os").environ.get("SPB", 1))),
+        _logarithmic(jnp.uint4, 4, steps_per_binade=2),
     )
 }

@@ -57,6 +57,15 @@ def convolution_operands(a: jax.Array, b: jax.Array, round: Round, params: Any) 
     return lhs._replace(product=lhs.product.reshape(a.shape)), round(1, b, tuple(numbers.rhs_spec[:2]))
 
 
+def ragged_operands(a: jax.Array, b: jax.Array, round: Round, numbers: Any) -> list[Blocks]:
+    """Blocks run along the last contracted axis. No Hadamard transform is made: it would mix the groups."""
+    axes = [
+        (max(set(range(x.ndim)) - {summed[-1]}, default=0), summed[-1])
+        for x, summed in zip((a, b), numbers[0], strict=True)
+    ]
+    return [round(0, a, axes[0]), round(1, b, axes[1])]
+
+
 def matmul(
     a: jax.Array, b: jax.Array, round: Round, numbers: Any, formats: Sequence[Format], mixed: int, result: Any
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:

@@ -35,37 +35,27 @@ def leaf_salt(name: str) -> np.uint32:
     return np.uint32(zlib.crc32(name.encode()))
 
 
-def seeds(step: jax.typing.ArrayLike, name: str, evenly: bool = False) -> Iterator[jax.Array]:
+def seeds(step: jax.typing.ArrayLike, name: str) -> Iterator[jax.Array]:
     """A seed for each tensor of a named tree, in turn.
 
     Each is made from the one before. With no constant of its own, one compiled kernel serves all tensors of a shape.
-
-    With `evenly`, a seed is a pair, and each entry's noise advances by the golden ratio at each step. A slow, steady
-    change then rounds to the next value at regular intervals, and its error stays near one step of the grid.
     """
-    seed, stride = step_seed(step) + leaf_salt(name), np.asarray(_TENSOR_STRIDE)
-    if evenly:
-        phase = jnp.asarray(step).astype(jnp.uint32) * _GOLDEN_RATIO
-        seed, stride = phase * np.uint32([0, 1]) + leaf_salt(name), stride * np.uint32([1, 0])
+    seed = step_seed(step) + leaf_salt(name)
     while True:
-        (seed,) = barrier([pinned(seed + stride)])
+        (seed,) = barrier([pinned(seed + _TENSOR_STRIDE)])
         yield seed
 
 
 def content_noise(x: jax.Array, context: jax.Array) -> jax.Array:
     """Noise for float32 x where no step is known. It changes with the entry, and with a float32 `context` around it."""
     own, around = (lax.bitcast_convert_type(each, jnp.uint32) for each in (x, context))
-    return _mix(_counter(x.shape) + _mix(own) + around * _STEP_STRIDE)
+    return noise_bits(_mix(own) + around * _STEP_STRIDE, x.shape)
 
 
 def noise_bits(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """uint32 of `shape`. The upper bits are the well-mixed ones."""
-    return _mix(_counter(shape) + seed[0]) + seed[1] if jnp.ndim(seed) else _mix(_counter(shape) + seed)
-
-
-def _counter(shape: tuple[int, ...]) -> jax.Array:
     counter, stride = jnp.zeros(shape, jnp.uint32), int(_GOLDEN_RATIO)
     for axis in reversed(range(len(shape))):
         counter = counter + lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(stride)
         stride = stride * shape[axis] % 2**32
-    return counter
+    return _mix(counter + seed)

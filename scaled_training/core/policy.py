@@ -73,7 +73,9 @@ class Policy:
                     "the same format, or formats of at most 8 bits with the same block size and kind of scale."
                 )
             if other.block and (other.grid.name not in ("e4m3", "e5m2", "e2m1") or other.block[-1] < 2):
-                raise ValueError(f"Operands can't be {other}: their blocks need an 8-bit type or e2m1, and at least 2 entries.")
+                raise ValueError(
+                    f"Operands can't be {other}: their blocks need an 8-bit type or e2m1, and at least 2 entries."
+                )
         size = self.hadamard_size
         if not isinstance(size, int) or size < 0 or size & (size - 1):
             raise ValueError(f"hadamard_size must be a power of two, or 0 for no transform; got {size!r}.")
@@ -131,7 +133,10 @@ class Policy:
     def __repr__(self) -> str:
         if self.name == "custom":
             usual = Policy(*(getattr(self, field) for field in _FORMAT_FIELDS))
-            fields = [*_FORMAT_FIELDS, *(name for name in _OPTIONAL_FIELDS if getattr(self, name) != getattr(usual, name))]
+            fields = [
+                *_FORMAT_FIELDS,
+                *(name for name in _OPTIONAL_FIELDS if getattr(self, name) != getattr(usual, name)),
+            ]
             base = f"Policy({', '.join(f'{field}={getattr(self, field)!r}' for field in fields)})"
         else:
             base = f"Policy.of({self.name!r})"

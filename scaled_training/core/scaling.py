@@ -59,9 +59,11 @@ class Fitted(NamedTuple):
 
 def fit_blocks(x: jax.Array, format: Format, axes: Sequence[int], may_clip: bool = True) -> Fitted:
     """Scales the blocks of float32 x. An E4M3 scale is the nearest one, or the next one up unless it `may_clip`."""
-    largest = measure_blocks(x if format.grid.steps_per_binade is None else _nan_if_negative(x), format.block, axes, format.grid.has_nan)
+    largest = measure_blocks(
+        x if format.grid.steps_per_binade is None else _nan_if_negative(x), format.block, axes, format.grid.has_nan
+    )
     if format.scale is None:
-        scales, outer = scale_for(largest, format), ()
+        scales, outer = scale_for(largest, format), tuple[jax.Array, ...]()
         values = x * spread_blocks(rounding.reciprocal(scales), format.block, axes, x)
     else:
         whole = jnp.maximum(measure(x) / np.float32(format.largest * E4M3.largest), np.float32(2.0**-116))
@@ -116,7 +118,7 @@ def narrow(
       x: the values.
       format: the format, which suits the rank of x.
       bound: at least the largest finite magnitude of x, for a per-tensor format. Measured if None.
-      seed: from `noise.seeds`, to round stochastically with. None rounds to nearest.
+      seed: a uint32 scalar to round stochastically with. None rounds to nearest.
       stay_positive: never round a positive value to zero.
     """
     x = x.astype(jnp.float32)

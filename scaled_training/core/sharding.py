@@ -27,12 +27,14 @@ def shardings(tree: Any, array_shardings: Any) -> Any:
     def for_subtree(sharding: Any, subtree: Any) -> Any:
         return jax.tree.map(lambda leaf: leaf_sharding(leaf, sharding), subtree, is_leaf=is_scaled)
 
-    return jax.tree.map(for_subtree, array_shardings, tree)
+    return jax.tree.map(for_subtree, array_shardings, tree, is_leaf=is_scaled)
 
 
 def leaf_sharding(leaf: Any, sharding: Any) -> Any:
     if not is_scaled(leaf):
         return sharding
+    if is_scaled(sharding):
+        sharding = sharding.data
     if isinstance(sharding, PartitionSpec):
         return ScaledArray.of(leaf.layout, *_specs(leaf, sharding, None))
     if isinstance(sharding, NamedSharding):
@@ -42,7 +44,7 @@ def leaf_sharding(leaf: Any, sharding: Any) -> Any:
 
 
 def _specs(x: ScaledArray, spec: PartitionSpec, mesh: Any) -> list[PartitionSpec]:
-    """For each part. One that holds a value for each block or pair is whole along an axis where a shard would cut one."""
+    """For each part. A part with a value for each block or pair is whole along an axis where shards cut those."""
 
     def for_groups(group: tuple[int, ...], ndim: int) -> PartitionSpec:
         sizes = (1,) * (x.ndim - len(group)) + group

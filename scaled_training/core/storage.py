@@ -27,7 +27,9 @@ def is_float(x: Any) -> bool:
 def to_scaled(x: jax.Array, format: Format, seed: jax.Array | None = None, stay_positive: bool = False) -> ScaledArray:
     """x in `format`, with a measured scale."""
     format = format.for_rank(x.ndim)
-    return ScaledArray.of(Layout.of(format, x.shape), *scaling.narrow(x, format, seed=seed, stay_positive=stay_positive))
+    return ScaledArray.of(
+        Layout.of(format, x.shape), *scaling.narrow(x, format, seed=seed, stay_positive=stay_positive)
+    )
 
 
 def held_like(x: ScaledArray, layout: Layout) -> ScaledArray:

@@ -14,16 +14,17 @@ from ..core.scaled_array import is_scaled
 from ..optim.initialize import counter_like, frozen_paths, store_params
 from ..optim.stepping import take_step, wrap_optimizer
 from ..train_state import BaseTrainState
+from .partitioning import as_variables, fit_metadata, is_variable
 from .serialization import serialize_by_path
 
 
-def _frozen_paths(params: Any, frozen: Any) -> frozenset[Path]:
+def _frozen_paths(params: Any, patterns: Any) -> frozenset[Path]:
     """Strings are patterns. Anything else is an NNX filter."""
-    if isinstance(frozen, str) or (isinstance(frozen, list | tuple | set) and all(isinstance(x, str) for x in frozen)):
-        return frozen_paths(params, frozen)
-    chosen = jax.tree.leaves_with_path(nnx.filter_state(params, frozen), is_leaf=is_scaled)
+    if all(isinstance(x, str) for x in (patterns if isinstance(patterns, list | tuple | set) else [patterns])):
+        return frozen_paths(params, patterns)
+    chosen = jax.tree.leaves_with_path(nnx.filter_state(params, patterns), is_leaf=is_scaled)
     if not chosen:
-        raise ValueError(f"The filter frozen={frozen!r} matches no parameter. Correct or remove it.")
+        raise ValueError(f"The filter frozen={patterns!r} matches no parameter. Correct or remove it.")
     return frozenset(path_of(keys) for keys, _ in chosen)
 
 
@@ -57,7 +58,9 @@ class TrainState(BaseTrainState):
 
         `frozen=` takes patterns, or an NNX filter.
         """
-        return cls._create(params, tx, policy, step, graphdef=graphdef, **kwargs)
+        state = cls._create(params, tx, policy, step, graphdef=graphdef, **kwargs)
+        jax.tree.map(fit_metadata, (state.params, state.opt_state), is_leaf=is_variable)
+        return state
 
     def apply(self, state: Any, *states: Any) -> Any:
         """As Flax's: `output, (graphdef, new_state) = state.apply("params")(x)`. A string names a field."""
@@ -94,9 +97,11 @@ class Optimizer(nnx.Pytree):
         self.frozen = _frozen_paths(nnx.state(model, nnx.Any(nnx.Param, wrt)), frozen or ())
         stored = nnx.as_pure(nnx.state(model, nnx.Any(wrt, self._is_frozen)))
         nnx.update(model, store_params(stored, self.policy, self.frozen))
+        for _, node in nnx.iter_graph(model):
+            fit_metadata(node)
         params = self._params(model)
         self.step = nnx.OptState(counter_like(params))
-        self.opt_state = nnx.data(_as_variables(self.tx.init(params), nnx.state(model, wrt)))
+        self.opt_state = nnx.data(as_variables(self.tx.init(params), nnx.state(model, wrt)))
 
     @property
     def skipped_steps(self) -> jax.Array:
@@ -105,12 +110,12 @@ class Optimizer(nnx.Pytree):
 
     def update(self, model: Any, grads: Any, /, **extra_args: Any) -> Any:
         """Takes one step, changing the model and this optimizer. Returns the updates."""
-        opt_state = jax.tree.map(lambda variable: variable.get_value(), self.opt_state, is_leaf=_is_variable)
+        opt_state = jax.tree.map(lambda variable: variable.get_value(), self.opt_state, is_leaf=is_variable)
         params, opt_state, updates = take_step(
             self.tx, self._params(model), opt_state, self._params(grads), self.step[...], **nnx.as_pure(extra_args)
         )
         nnx.update(model, params)
-        jax.tree.map(lambda variable, value: variable.set_value(value), self.opt_state, opt_state, is_leaf=_is_variable)
+        jax.tree.map(lambda variable, value: variable.set_value(value), self.opt_state, opt_state, is_leaf=is_variable)
         self.step[...] += 1
         return updates
 
@@ -119,20 +124,3 @@ class Optimizer(nnx.Pytree):
 
     def _is_frozen(self, path: tuple[Any, ...], _: Any) -> bool:
         return tuple(map(str, path)) in self.frozen
-
-
-def _as_variables(opt_state: Any, params: Any) -> Any:
-    """Each leaf as an `OptState`. One that has its parameter's path and shape takes its metadata, sharding included."""
-    variables = {path_of(keys): x for keys, x in jax.tree.leaves_with_path(params, is_leaf=_is_variable)}
-
-    def wrap(keys: Any, leaf: Any) -> nnx.OptState[Any]:
-        path = path_of(keys)
-        owners = (variables.get(path[start:]) for start in range(len(path)))
-        owner = next((x for x in owners if x is not None and x.get_raw_value().shape == leaf.shape), None)
-        return nnx.OptState(leaf)
-
-    return jax.tree.map_with_path(wrap, opt_state, is_leaf=is_scaled)
-
-
-def _is_variable(x: Any) -> bool:
-    return isinstance(x, nnx.Variable)

@@ -29,10 +29,12 @@ def frozen_paths(params: Any, patterns: str | Iterable[Any]) -> frozenset[Path]:
     """The paths of the parameters that match a pattern. A path stands for itself."""
     given = [patterns] if isinstance(patterns, str) or not isinstance(patterns, Iterable) else list(patterns)
     if isinstance(patterns, Mapping) or not all(isinstance(each, str | tuple) for each in given):
-        raise TypeError(f"`frozen` takes patterns of parameters' paths, such as ['encoder', '*/bias']; got {patterns!r}.")
+        raise TypeError(
+            f"`frozen` takes patterns of parameters' paths, such as ['encoder', '*/bias']; got {patterns!r}."
+        )
     paths, texts = _paths(params), [each for each in given if isinstance(each, str)]
     check_patterns(texts, paths, "frozen pattern", "parameter")
-    return frozenset(given).intersection(paths) | {path for path in paths if any(matches(text, path) for text in texts)}
+    return frozenset(path for path in paths if path in given or any(matches(text, path) for text in texts))
 
 
 def _paths(params: Any) -> list[Path]:
@@ -52,11 +54,19 @@ def store_params(
         if not storage.is_float(leaf) and not isinstance(leaf, float):
             return leaf
         format = policy.stored("frozen" if is_frozen(path) else "params", path, len(getattr(leaf, "shape", ())))
-        if is_frozen(path) and getattr(leaf, "dtype", None) in (E4M3.dtype, E5M2.dtype) and not markers.inside_autoscale():
+        if (
+            is_frozen(path)
+            and getattr(leaf, "dtype", None) in (E4M3.dtype, E5M2.dtype)
+            and not markers.inside_autoscale()
+        ):
             leaf = ScaledArray(jnp.asarray(leaf), _replicated_like(leaf, jnp.ones((), jnp.float32)))
         is_narrow_enough = is_frozen(path) and is_scaled(leaf) and leaf.format.bits <= format.bits
         stored = leaf if is_narrow_enough else storage.convert(leaf, format)
-        return storage.held_like(stored, Layout(frozen=is_frozen(path), origin=_origin(given))) if is_scaled(stored) else stored
+        return (
+            storage.held_like(stored, Layout(frozen=is_frozen(path), origin=_origin(given)))
+            if is_scaled(stored)
+            else stored
+        )
 
     return jax.tree.map_with_path(convert, params, is_leaf=is_scaled)
 

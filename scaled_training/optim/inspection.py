@@ -59,7 +59,11 @@ def _is_decay(flow: Flow, path: set[Node], old: Node) -> bool:
 
     def factor(step: Step) -> Node | None:
         others = [x for x in step.inputs if x not in path]
-        return others[0] if len(others) == 1 and (step.name == "mul" or (step.name == "div" and step.inputs[0] in path)) else None
+        return (
+            others[0]
+            if len(others) == 1 and (step.name == "mul" or (step.name == "div" and step.inputs[0] in path))
+            else None
+        )
 
     factors = [node for node in map(factor, steps) if node is not None]
     is_linear = all(factor(step) or is_move(step) or step.name in (*SUMS, "neg", "select_n") for step in steps)

@@ -116,8 +116,7 @@ def store_state(state: DynamicRescaleState, proposal: Proposal, after: Any = Non
     skip = proposal.skip
     # Two wrapped optimizers in one `partition` have the same count, but not the same leaves.
     paths = "".join(jax.tree_util.keystr(keys) for keys, _ in jax.tree.leaves_with_path(proposal.inner_state))
-    count = storage.after_storing(state.count, after)
-    seeds = {order: noise.seeds(count, paths, evenly=order == 2) for order in (1, 2)}
+    seeds = noise.seeds(storage.after_storing(state.count, after), paths)
 
     last: dict[int, Any] = {}
 
@@ -130,12 +129,14 @@ def store_state(state: DynamicRescaleState, proposal: Proposal, after: Any = Non
     def store(slot: Slot, old: Any, new: Any) -> Any:
         if slot.order is None or not storage.is_float(old):
             return jax.tree.map(keep_or_replace, old, new, is_leaf=is_scaled)
-        seed = storage.in_turn(next(seeds[slot.order]), last.get(slot.order))
+        seed = storage.in_turn(next(seeds), last.get(slot.order))
         last[slot.order] = storage.store(scheduling.recomputed(new), old, seed, skip, stay_positive=slot.order == 2)
         return last[slot.order]
 
     inner_state = map_state(store, state.inner_state, proposal.inner_state)
-    return DynamicRescaleState(state.count + 1, state.skipped_steps + proposal.counts_as_skipped.astype(jnp.int32), inner_state)
+    return DynamicRescaleState(
+        state.count + 1, state.skipped_steps + proposal.counts_as_skipped.astype(jnp.int32), inner_state
+    )
 
 
 def _widen(tree: Any) -> Any:

@@ -11,9 +11,9 @@ from flax import nnx
 
 from ..core import markers
 from ..core.paths import Path, path_of
-from ..core.views import frozen_paths
 from ..core.policy import DEFAULT_POLICY, Policy, PolicyLike
 from ..core.storage import asarray, is_state
+from ..core.views import frozen_paths
 from .boundary import Arguments
 from .emit import emit
 from .label import Labels

@@ -53,7 +53,10 @@ class Arguments:
     def avals(self) -> list[Any]:
         """The types that the user's function sees: a `ScaledArray` is float32."""
         float32 = jnp.dtype(jnp.float32)
-        return [jax.typeof(x.data).update(shape=x.shape, dtype=float32) if is_scaled(x) else jax.typeof(x) for x in self.arrays]
+        return [
+            jax.typeof(x.data).update(shape=x.shape, dtype=float32) if is_scaled(x) else jax.typeof(x)
+            for x in self.arrays
+        ]
 
     def rebuild(self, arrays: Sequence[Any]) -> Any:
         remaining = iter(arrays)

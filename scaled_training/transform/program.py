@@ -68,6 +68,11 @@ class Step:
     parameter: Path = ()  # in a plan: the parameter that the step works for
     module: Path = ()  # for a matmul without one, what the parameters behind its operands have in common
 
+    @property
+    def factors(self) -> list[Node]:
+        """What a product multiplies. A ragged one reads its group sizes too."""
+        return self.inputs[:2]
+
     def replace(self, **changes: Any) -> Step:
         return dataclasses.replace(self, **changes)
 

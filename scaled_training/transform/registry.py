@@ -43,7 +43,7 @@ _NAMES = {
     Family.RANKS: "approx_top_k argmax argmin sort top_k",
     Family.REDUCES: "cumsum reduce_sum reduce_window_sum scatter-add scatter-sub select_and_gather_add "
     "select_and_scatter_add",
-    Family.BILINEAR: "conv_general_dilated dot_general",
+    Family.BILINEAR: "conv_general_dilated dot_general ragged_dot_general",
     Family.CALLS: f"cond scan shard_map while {' '.join(compat.CALL_PARAMS)}",
     Family.COLLECTIVES: "all_gather all_gather_invariant all_to_all pbroadcast pmax pmin ppermute psum psum_invariant "
     "reduce_scatter",
@@ -56,7 +56,7 @@ _NAMES = {
 RULES: dict[str, Family | Callable[..., Any]] = {
     name: family for family, names in _NAMES.items() for name in names.split()
 }
-UNSUPPORTED_MATMULS = frozenset({"ragged_dot_general", "scaled_dot"})
+UNSUPPORTED_MATMULS = frozenset({"scaled_dot"})
 SUMS = frozenset({"add", "add_any", "sub"})
 
 

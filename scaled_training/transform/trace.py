@@ -23,7 +23,7 @@ _RECOMPUTED = "rematted_computation"
 
 
 def trace(fn: Callable[..., Any], arguments: Arguments) -> tuple[Program, Results]:
-    """Stored parameters look like float32, unless the function only works on the 16-bit types that they were made in."""
+    """Stored parameters look like float32, unless the function needs the 16-bit types that they were made in."""
     origins = [leaf.layout.origin for leaf in arguments.leaves]
     try:
         return _trace(fn, arguments, [None] * len(origins))
@@ -38,7 +38,9 @@ def _trace(fn: Callable[..., Any], arguments: Arguments, types: Sequence[str | N
 
     @functools.wraps(fn, updated=())
     def flat(*arrays: Any) -> list[Any]:
-        args, kwargs = arguments.rebuild(list(map(views.view, arrays, types, (x.layout.frozen for x in arguments.leaves))))
+        args, kwargs = arguments.rebuild(
+            list(map(views.view, arrays, types, (x.layout.frozen for x in arguments.leaves)))
+        )
         results.append(Results(fn(*args, **kwargs)))
         return list(map(views.source, results[0].arrays))
 

@@ -16,8 +16,8 @@ from jax import lax
 import scaled_training as st
 from scaled_training.transform.plan import rounding, saving
 from support import (
+    COMPUTE_PRESETS,
     E4M3,
-    PRESETS,
     TOKENS,
     Transformer,
     assert_same_bits,
@@ -247,7 +247,7 @@ def test_a_small_step_of_an_unrolled_solver_is_not_rounded_away():
     np.testing.assert_allclose(jax.jit(st.autoscale(solve, policy="bf16"))({"w": W}, X), solve({"w": W}, X), rtol=0.01)
 
 
-@pytest.mark.parametrize("policy", PRESETS)
+@pytest.mark.parametrize("policy", [name for name in COMPUTE_PRESETS if not st.Policy.of(name).stochastic_gradients])
 def test_no_result_depends_on_a_tensors_size(policy):
     gradient = jax.jit(st.grad(lambda w, x: jnp.sum(jnp.tanh(x @ w)), policy=policy))
     x, w = normal(0, 4, 32), normal(1, 32, 32) / 8

@@ -19,7 +19,10 @@ def _wide(values: Sequence[Value]) -> list[Any]:
 def _scan(op: Op, *values: Value) -> list[Value]:
     """Slices enter and leave as they are held. Carries are true values: rounding one would swallow its increments."""
     (body,), carries = op.step.programs, op.params["carries"]
-    xs = [Value(x.wide) if x.layout.block_size and x.data.ndim == len(x.layout.format(x.data).block) else x for x in values[carries:]]
+    xs = [
+        Value(x.wide) if x.layout.block_size and x.data.ndim == len(x.layout.format(x.data).block) else x
+        for x in values[carries:]
+    ]
     leaves, treedef = jax.tree.flatten(xs)
 
     def iterate(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Value]]:

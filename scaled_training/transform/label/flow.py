@@ -46,7 +46,7 @@ def _reach(seeds: Iterable[Node], neighbours: Callable[[Node], list[Node]]) -> s
 
 
 def is_product(step: Step) -> bool:
-    nodes = (*step.inputs, *step.outputs)
+    nodes = (*step.factors, *step.outputs)
     return family_of(step) is Family.BILINEAR and all(node.has_type(jnp.floating) and node.size for node in nodes)
 
 

@@ -34,12 +34,12 @@ class Owners:
         alike, self._readers = collections.defaultdict(list), collections.defaultdict(list)
         for step in forward:
             alike[self._number(step.outputs[0])].append(step)
-            for shared, other in (step.inputs, step.inputs[::-1]):
+            for shared, other in (step.factors, step.factors[::-1]):
                 self._readers[self._number(shared)].append(Twin(step, other))
         self.copies = {step: group for group in alike.values() for step in group}  # a product and its recomputations
         self.twins = {step: self._twins(step) for step in flow.products if step.place.is_backward}
         for step in [step for step, twins in self.twins.items() if not twins]:  # the gradient of a backward product
-            operands = set(map(self._number, step.inputs))
+            operands = set(map(self._number, step.factors))
             sharing = (twins for s, twins in self.twins.items() if operands.intersection(map(self._number, s.inputs)))
             self.twins[step] = [Twin(twin.step, step.outputs[0]) for twins in sharing for twin in twins]
 
@@ -70,7 +70,7 @@ class Owners:
 
     def _twins(self, step: Step) -> list[Twin]:
         """The gradient of `x @ w` multiplies x or w again. Where several products read it, more evidence decides."""
-        siblings = [s for x in step.inputs for s in self._flow.readers[x] if s.place.is_backward and is_product(s)]
+        siblings = [s for x in step.factors for s in self._flow.readers[x] if s.place.is_backward and is_product(s)]
         evidence: list[Callable[[Twin], Any]] = [
             lambda twin: twin.operand.size == step.outputs[0].size,
             lambda twin: twin.step.place.layer == step.place.layer,
@@ -119,7 +119,7 @@ def _versions(flow: Flow, arguments: Mapping[Node, Leaf]) -> dict[Node, tuple[Le
             sources = sources if not mixed_in or (step.name == "mul" and min(x.size for x in step.inputs) == 1) else []
         if found := tuple(dict.fromkeys(leaf for x in sources for leaf in leaves.get(x, ()))):
             leaves.update(dict.fromkeys(step.outputs, found))
-        merges = all(any(leaf.is_parameter for leaf in leaves.get(x, ())) for x in step.inputs)  # as LoRA's factors do
+        merges = all(any(leaf.is_parameter for leaf in leaves.get(x, ())) for x in step.factors)  # as LoRA's factors do
         makes_one = step.name == "gather" or (is_product(step) and not merges)
         if (mixed_in or makes_one) and not step.place.is_backward:
             activations.update(step.outputs)

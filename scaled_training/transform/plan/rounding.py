@@ -56,7 +56,9 @@ class Rounder:
         scope.current = step
         result = step.outputs[0] if step.outputs else Node(None)
         if choice is not None:
-            step.inputs = [self._operand(x, f, scope) for x, f in zip(inputs, (choice.lhs, choice.rhs), strict=True)]
+            step.inputs[:2] = [
+                self._operand(x, f, scope) for x, f in zip(inputs, (choice.lhs, choice.rhs), strict=False)
+            ]
             if choice.lhs != FLOAT32 and result.has_type(jnp.float32):
                 draft.held[result] = Held(choice.result, is_measured=choice.result.ceiling is None)
                 self._allow_copy(result, role)
