@@ -5,8 +5,8 @@ from typing import Any
 from ml_collections import ConfigDict, FieldReference
 
 
-def name_or_object(name: str) -> Any:
-    """A field that holds a name, and that a config file may also set to a Python object."""
+def name_or_object(name: str | int) -> Any:
+    """A field that holds a name or a number, and that a config file may also set to a Python object."""
     return FieldReference(name, field_type=object)
 
 

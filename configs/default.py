@@ -7,6 +7,9 @@ from scaled_training.configs._base import base_config, name_or_object
 
 def get_config() -> ConfigDict:
     config = base_config(task="image", dataset="mnist_5k", learning_rate=0.1, batch_size=128)
+    config.image_size = name_or_object(0)
+    config.validation_fraction = 0.1
+    config.label_column = name_or_object("")
     config.model = name_or_object("cnn")
     config.model_args = {}
     config.optimizer = name_or_object("sgd")

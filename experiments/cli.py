@@ -2,17 +2,23 @@
 
 import argparse
 import ast
+import contextlib
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import jax
 from ml_collections import ConfigDict
 
 import scaled_training as st
 
-from .config import config_of, field_value, load_config_file, record, shipped_configs, with_overrides
+from .buckets import as_path
+from .config import config_of, field_type, load_config_file, override, shipped_configs
+from .devices import say
 from .errors import Diverged, Interrupted, UserError
+from .files import to_json
+from .launch import join_processes, keep_compiled_programs
+from .records import record
 
 _FIELD = "--config."
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
@@ -40,6 +46,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--workdir", metavar="DIR", help="the folder for checkpoints, logs and plots")
     add("--run-index", type=int, metavar="N", help="run only a sweep's Nth run, counted from 0")
     add("-h", "--help", action="store_true", help="show this, and with --config, that config's fields")
+    add = parser.add_argument_group("a finished run").add_mutually_exclusive_group().add_argument
+    add("--evaluate", metavar="DATASET", help="score its model on other data")
+    add("--predict", metavar="INPUT", help="label image files, or continue a text")
     add = parser.add_argument_group("several processes").add_argument
     add("--distributed", action="store_true", help="let JAX find the processes (Slurm, Open MPI, TPU)")
     add("--coordinator", metavar="HOST:PORT", help="or name process 0's address, with these two:")
@@ -49,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Exits with 1 if a run diverged or failed, 2 for bad input, and 128 plus the number of a signal."""
+    """Exits with 1 if a run diverged or failed, 2 for bad input, 3 for a crash, and 128 plus the number of a signal."""
     try:
         _run(list(sys.argv[1:] if argv is None else argv))
     except UserError as error:
@@ -60,6 +69,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         _exit(str(stop), 128 + stop.signal_number)
     except KeyboardInterrupt:
         _exit("Stopped. Rerun the same command to resume from the last checkpoint.", 130)
+    except Exception:  # Python's own status would be 1, and read as a run that diverged.
+        _exit(traceback.format_exc().rstrip(), 3)
 
 
 def _exit(message: str, status: int) -> NoReturn:
@@ -79,14 +90,22 @@ def _run(argv: list[str]) -> None:
         return
     if stray:
         parser.error(f"Unexpected argument {stray[0]}. A config field is set with --config.FIELD=VALUE")
-    if not args.config or not args.workdir:
+    uses_model = args.evaluate is not None or args.predict is not None
+    if uses_model and (not args.workdir or args.run_index is not None):
+        parser.error("--evaluate and --predict need --workdir, with one finished run's folder, and no --run-index")
+    if not uses_model and not (args.config and args.workdir):
         parser.error("Both --config and --workdir are needed, as in: --config default --workdir runs/first")
 
-    _join_processes(args)  # Before the config file, which may start JAX.
+    # Before the config file, which may start JAX.
+    keep_compiled_programs()
+    join_processes(args.distributed, args.coordinator, args.num_processes, args.process_id)
+    if uses_model:
+        say(_use_model(args, fields))
+        return
     module = load_config_file(args.config)
     config = config_of(module)
-    overrides = {name: _parse_value(config, name, text) for name, text in fields.items()}
-    config = with_overrides(config, overrides)
+    overrides = _parse_values(config, fields)
+    override(config, overrides)
 
     # Imported late, so that help and typos don't wait for Orbax.
     from .sweep import plan_sweep, run_sweep
@@ -100,6 +119,18 @@ def _run(argv: list[str]) -> None:
         parser.error(f"--run-index picks a run of a sweep, and {args.config} defines no sweep(add)")
     else:
         train_and_evaluate(config, args.workdir)
+
+
+def _use_model(args: argparse.Namespace, fields: dict[str, str | None]) -> str:
+    from . import finished
+
+    with contextlib.redirect_stdout(sys.stderr):  # Standard output is for the result alone.
+        workdir = as_path(args.workdir)
+        config = finished.config_of_run(workdir, config_of(load_config_file(args.config)) if args.config else None)
+        finished.apply_overrides(config, _parse_values(config, fields))
+        if args.predict is not None:
+            return finished.predict(config, workdir, args.predict)
+        return to_json(finished.evaluate(config, workdir, args.evaluate), indent=2)
 
 
 def _split_fields(argv: list[str]) -> tuple[dict[str, str | None], list[str]]:
@@ -116,49 +147,23 @@ def _split_fields(argv: list[str]) -> tuple[dict[str, str | None], list[str]]:
     return fields, rest
 
 
-def _parse_value(config: ConfigDict, name: str, text: str | None) -> Any:
-    """Reads `text` as the type of the field's present value."""
-    current = field_value(config, name)
+def _parse_values(config: ConfigDict, fields: dict[str, str | None]) -> dict[str, Any]:
+    return {name: _parse_value(name, field_type(config, name), text) for name, text in fields.items()}
+
+
+def _parse_value(name: str, kind: type, text: str | None) -> Any:
     if text is None:
-        if isinstance(current, bool):
+        if kind is bool:
             return True
         raise UserError(f"{_FIELD}{name} needs a value: {_FIELD}{name}=VALUE.")
     try:
-        if isinstance(current, bool):
+        if kind is bool:
             return _BOOLEANS[text.lower()]
-        if isinstance(current, int | float):
-            return type(current)(text)
-        if isinstance(current, tuple | list | ConfigDict):
-            return type(current)(ast.literal_eval(text))
+        if issubclass(kind, int | float):
+            return kind(text)
+        if issubclass(kind, tuple | list | dict | ConfigDict):
+            return kind(ast.literal_eval(text))
     except (KeyError, ValueError, TypeError, SyntaxError, AttributeError):
         kinds = {bool: "true or false", int: "a whole number", float: "a number", ConfigDict: "a Python dictionary"}
-        raise UserError(f"{name} must be {kinds.get(type(current), 'a Python tuple')}, not {text!r}.") from None
+        raise UserError(f"{name} must be {kinds.get(kind, 'a Python tuple')}, not {text!r}.") from None
     return text
-
-
-def _join_processes(args: argparse.Namespace) -> None:
-    named = (args.coordinator, args.num_processes, args.process_id)
-    if named == (None, None, None):
-        if not args.distributed:
-            return
-        options = {}
-    else:
-        if None in named or args.distributed:
-            raise UserError("Give either --distributed, or all of --coordinator, --num-processes and --process-id.")
-        host, _, port = args.coordinator.rpartition(":")
-        if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
-            raise UserError(f"--coordinator is {args.coordinator}. Give process 0's address as HOST:PORT.")
-        if not 0 <= args.process_id < args.num_processes:
-            raise UserError(f"--process-id is {args.process_id}. It counts from 0, and is below --num-processes.")
-        # JAX's defaults would listen on every interface, and might ask a cloud's metadata service.
-        options = {"coordinator_bind_address": args.coordinator, "cluster_detection_method": "deactivate"}
-    jax.config.update("jax_enable_preemption_service", False)  # The loop handles SIGTERM itself.
-    try:
-        jax.distributed.initialize(args.coordinator, args.num_processes, args.process_id, **options)
-    except (ValueError, RuntimeError) as error:
-        raise UserError(
-            f"Could not join the other processes: {error}\nCheck --coordinator, --num-processes and --process-id."
-        ) from error
-    if jax.default_backend() == "cpu":
-        # Only process 0 gets hits, and on JAX 0.12 its cached collectives can wait forever for the others' fresh ones.
-        jax.config.update("jax_enable_compilation_cache", False)

@@ -1,10 +1,8 @@
-"""Loading, overriding, checking and recording configs."""
+"""Loading, overriding and checking configs."""
 
 import contextlib
-import dataclasses
-import functools
+import copy
 import importlib
-import inspect
 import math
 import numbers
 import os
@@ -17,14 +15,16 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FieldReference, FrozenConfigDict
 
 import scaled_training as st
 
+from .buckets import as_path
 from .errors import UserError, suggest
 from .task import Task
 
-_TASKS = {"image": (".mnist.task", "ImageTask"), "language": (".language.task", "LanguageTask")}
+_NAME_OR_OBJECT = ("task", "policy", "model", "optimizer", "image_size", "label_column")
+TASKS = {"image": (".mnist.task", "ImageTask"), "language": (".language.task", "LanguageTask")}
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -34,7 +34,13 @@ def shipped_configs() -> dict[str, Path]:
 
 def load_config(source: str | os.PathLike[str], **overrides: Any) -> ConfigDict:
     """The config of a Python file, or of a shipped config's bare name, with some fields replaced."""
-    return with_overrides(config_of(load_config_file(source)), overrides)
+    module = load_config_file(source)
+    config = config_of(module)
+    others = [vars(other) for other in list(sys.modules.values()) if type(other) is ModuleType and other is not module]
+    if any(value is config for names in others for value in list(names.values())):
+        config = copy.deepcopy(config)  # The file runs anew for each call, but a module that it imports does not.
+    override(config, overrides)
+    return config
 
 
 def load_config_file(source: str | os.PathLike[str]) -> ModuleType:
@@ -101,8 +107,14 @@ def field_value(config: ConfigDict, name: str) -> Any:
     return value
 
 
-def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
-    config = config.copy_and_resolve_references()
+def field_type(config: ConfigDict, name: str) -> type:
+    """The type of a field's value, or the declared type of a placeholder that has no value yet."""
+    value, (parent, _, last) = field_value(config, name), name.rpartition(".")
+    return type(value) if value is not None else (field_value(config, parent) if parent else config).get_type(last)
+
+
+def override(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
+    """Sets fields in place, so that references to them and functions that read the config see the new values."""
     for name, value in overrides.items():
         current = field_value(config, name)
         parent, _, last = name.rpartition(".")
@@ -110,11 +122,39 @@ def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDi
         value = value.item() if isinstance(value, np.generic) else value
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
         value = float(value) if isinstance(current, float) and type(value) is int else value
-        if name not in ("task", "policy", "model", "optimizer") and not _same_kind(value, current):
+        if name not in _NAME_OR_OBJECT and not _same_kind(value, current):
             raise UserError(f"{name} must be of type {type(current).__name__}, not {value!r}.")
         with owner.ignore_type():
-            owner[last] = value
-    return config
+            owner[last] = ConfigDict(value) if isinstance(value, dict) and isinstance(current, ConfigDict) else value
+
+
+@contextlib.contextmanager
+def overridden(config: ConfigDict, overrides: Mapping[str, Any]) -> Iterator[None]:
+    """`override`, for the length of a block. Whatever else the block changes in the config is undone too."""
+    with _undoing(config):
+        override(config, overrides)
+        yield
+
+
+@contextlib.contextmanager
+def _undoing(config: ConfigDict) -> Iterator[None]:
+    fields = dict(config.items(preserve_field_references=True))
+    # Setting a field alters its reference, which other fields hold too.
+    before = {name: copy.copy(x) if isinstance(x, FieldReference) else x for name, x in fields.items()}
+    with contextlib.ExitStack() as nested:
+        for value in config.values():
+            if isinstance(value, ConfigDict) and not isinstance(value, FrozenConfigDict):
+                nested.enter_context(_undoing(value))
+        try:
+            yield
+        finally:
+            with config.unlocked(), config.ignore_type():
+                for name in list(config):
+                    del config[name]
+                for name, field in fields.items():
+                    if isinstance(field, FieldReference):
+                        field.__setstate__(vars(before[name]))
+                    config[name] = field
 
 
 def _same_kind(value: Any, current: Any) -> bool:
@@ -151,8 +191,8 @@ def task_class(config: ConfigDict) -> type[Task]:
     task = field_value(config, "task")
     if isinstance(task, type) and issubclass(task, Task):
         return task
-    require(config, "task", one_of=_TASKS)
-    module, name = _TASKS[task]
+    require(config, "task", one_of=TASKS)
+    module, name = TASKS[task]
     return getattr(importlib.import_module(module, __package__), name)
 
 
@@ -168,38 +208,6 @@ def check_config(config: ConfigDict) -> None:
         require(config, name, at_least=1)
     if not field_value(config, "dataset"):
         raise UserError("dataset is empty. Set it to a data set's name or path.")
-    if field_value(config, "init_from") and not Path(config.init_from).expanduser().is_dir():
+    if field_value(config, "init_from") and not as_path(config.init_from).is_dir():
         raise UserError(f"init_from is {config.init_from}, which is not a folder. Give a workdir or a checkpoint.")
     task_class(config).check_config(config)
-
-
-def record(value: Any) -> Any:
-    """A config, or one of its values, as JSON data that is the same in every process that loads it."""
-    if isinstance(value, ConfigDict | Mapping):
-        return {str(key): record(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [record(item) for item in value]
-    if isinstance(value, np.generic | np.ndarray):
-        return record(value.tolist())
-    if isinstance(value, float):
-        return value if math.isfinite(value) else str(value)
-    if value is None or isinstance(value, bool | int | str):
-        return value
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, st.Policy):
-        return repr(value)
-    if isinstance(value, functools.partial):
-        return _call(record(value.func), value.args, value.keywords)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.repr}
-        return _call(type(value).__qualname__, (), fields)
-    if getattr(value, "__name__", None) == "<lambda>":
-        with contextlib.suppress(OSError):  # A lambda typed at a prompt has no source.
-            return " ".join(inspect.getsource(value).split())
-    return getattr(value, "__qualname__", None) or re.sub(r" at 0x[0-9a-f]+", "", repr(value))
-
-
-def _call(name: str, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> str:
-    parts = [str(record(arg)) for arg in args] + [f"{key}={record(item)}" for key, item in keywords.items()]
-    return f"{name}({', '.join(parts)})"

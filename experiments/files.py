@@ -1,16 +1,25 @@
 """Writing files so that a crash or a full disk leaves either the old contents or the new."""
 
 import contextlib
+import csv
+import io
 import json
 import math
 import os
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+from etils import epath
+
+from .buckets import in_bucket
 
 
 def sync(path: Path) -> None:
     """Waits until a file, or a folder's list of entries, is on disk."""
+    if in_bucket(path):
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -21,6 +30,11 @@ def sync(path: Path) -> None:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path with the same suffix, which replaces `path` if the block succeeds."""
+    if in_bucket(path):  # An upload appears whole or not at all.
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder, path.name)
+            epath.Path(folder, path.name).copy(path, overwrite=True)
+        return
     temporary = path.with_name(f".writing-{path.name}")
     try:
         yield temporary
@@ -42,6 +56,19 @@ def write_json(path: Path, value: Any) -> None:
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON, which has no NaN or infinity: they become null."""
     return json.dumps(_without_nonfinite(value), indent=indent, allow_nan=False)
+
+
+def to_csv(rows: Iterable[Iterable[Any]]) -> str:
+    """Lists and dictionaries become JSON. Text that a spreadsheet would run as a formula gets a leading `'`."""
+
+    def cell(value: Any) -> Any:
+        if isinstance(value, str) and (value.lstrip().startswith(("=", "+", "-", "@")) or value[:1] in ("\t", "\r")):
+            return f"'{value}"
+        return to_json(value) if isinstance(value, list | dict) else value
+
+    text = io.StringIO()
+    csv.writer(text).writerows(map(cell, row) for row in rows)
+    return text.getvalue()
 
 
 def _without_nonfinite(value: Any) -> Any:

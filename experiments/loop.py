@@ -10,17 +10,18 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
 from tqdm import tqdm
 
+from .buckets import Mirror
 from .checkpoints import Checkpoints
 from .devices import is_primary, on_primary, say
 from .errors import Interrupted
 from .logs import Logs
-from .steps import State, Steps
+from .state import State
+from .steps import Steps
 from .tensors import log2_scales
 
 T = TypeVar("T")
@@ -68,18 +69,25 @@ class Loop:
         self._in_flight: list[dict[str, jax.Array]] = []
         self._signal_vote: jax.Array | int = 0
         self._logs: Logs
+        self._mirror: Mirror
         self._restart_clock()
 
-    def run(self, workdir: Path) -> bool:
+    def run(self, mirror: Mirror) -> bool:
         """Trains to the last step, and returns whether the run stayed finite. Raises Interrupted on a signal."""
+        self._mirror, step = mirror, self.progress.step
+        on_primary(lambda: setattr(self, "_logs", Logs(mirror.local, first_step=step and step + 1)))
+        with contextlib.closing(self._logs) if is_primary() else contextlib.nullcontext():
+            return self._train()
+
+    def _train(self) -> bool:
         start, total = self.progress.step, self._task.total_steps
-        on_primary(lambda: setattr(self, "_logs", Logs(workdir, start or None)))
         if start == 0 and (self._task.evaluate_first or total == 0):
             self._log(evaluate=True)
         if start < total:
             train_step = self._steps.compile_train_step(self.state, self._steps.train_batch(start))
             with (
                 _caught_signals() as signals,
+                self._checkpoints.saving(),
                 contextlib.closing(_prefetched(self._steps.train_batch, range(start, total))) as batches,
                 _progress_bar(start, total) as bar,
             ):
@@ -160,6 +168,7 @@ class Loop:
             return
         self._collect()
         on_primary(lambda: self._logs.sync())
+        on_primary(self._mirror.upload)
         info = {"data_fingerprint": self._task.data_fingerprint, "progress": dataclasses.asdict(self.progress)}
         self._checkpoints.save(self.progress.step, self.state.arrays(), info)
         self._saved_step = self.progress.step

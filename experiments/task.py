@@ -55,9 +55,9 @@ class Task(abc.ABC):
     def for_finished_run(cls, config: ConfigDict, workdir: Path, dataset: str | None) -> "Task":
         """The task that scores or applies the model of the run in `workdir`. It is never trained.
 
-        For `--evaluate`, `eval_batches` is to yield all of `dataset`. For `--predict`, `dataset` is None. An override
-        can read what `start` wrote, so that neither needs the training data. This default calls the constructor,
-        with `dataset` in place of the config's.
+        For `--evaluate`, `eval_batches` is to yield all of `dataset`, or its test split if it has one. For `--predict`,
+        `dataset` is None. An override can read what `start` wrote, so that neither needs the training data. This
+        default calls the constructor, with `dataset` in place of the config's.
         """
         if dataset is not None:
             config = copy.deepcopy(config)
@@ -69,7 +69,7 @@ class Task(abc.ABC):
         """Returns float32 `params`, and `variables`. Keep no reference to them, so that the loop can free them."""
 
     def init_lazily(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        """As `init`, but a parameter may be a `steps.Unread`, which the loop reads, shards and narrows one by one."""
+        """As `init`, but a parameter may be a `state.Unread`, which the loop reads, shards and narrows one by one."""
         return self.init(key)
 
     @abc.abstractmethod

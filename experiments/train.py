@@ -11,13 +11,16 @@ from ml_collections import ConfigDict
 import scaled_training as st
 
 from . import plots
-from .checkpoints import Checkpoints, replace_from
-from .config import check_config, record, task_class
+from .buckets import Mirror, as_path, mirrored
+from .checkpoints import Checkpoints, replace_from, restore
+from .config import check_config, task_class
 from .devices import Devices, on_primary, say
-from .errors import Diverged, UserError
+from .errors import Diverged, UserError, explaining_memory
 from .files import replacing, write_json, write_text
 from .loop import Loop, Progress
-from .steps import State, Steps, create_state
+from .records import record
+from .state import abstract_state, create_state
+from .steps import Steps
 from .task import Task
 from .tensors import overview
 from .workdir import (
@@ -26,9 +29,14 @@ from .workdir import (
     changed_config,
     changed_fields,
     finished_summary,
-    local_folder,
     locked,
     read_summary,
+)
+
+_LESS_DATA = "Every process holds all of it. Use a part of the data, or smaller images."
+_SMALLER_STEP = (
+    "Lower batch_size, or keep it and raise accumulation_steps. "
+    "If the model itself is too large, use a narrower policy, or sharding=fsdp on more devices."
 )
 
 
@@ -40,18 +48,24 @@ def train_and_evaluate(
     `devices` defaults to all of them. Raises UserError for bad input, Diverged if the run stays non-finite, and
     Interrupted once it has saved after Ctrl-C or SIGTERM.
     """
-    workdir = local_folder(workdir)
+    workdir = as_path(workdir)
     check_config(config)
     run_devices = Devices(config, devices)
     with locked(workdir):
         summary = on_primary(lambda: finished_summary(workdir, config))
+        changes = on_primary(lambda: changed_fields(workdir, config))
         if summary is None:
             try:
-                summary = _train(config, workdir, run_devices)
+                with mirrored(workdir) as mirror, explaining_memory("training", _SMALLER_STEP):
+                    summary = _train(config, mirror, run_devices)
             except OSError as error:
                 raise UserError(f"{error}\nMend that, then rerun the same command to resume.") from error
         else:
             say(f"The run in {workdir} has already {summary['status']}, at step {summary['steps']}.")
+            if changes:
+                say(f"Nothing was run with the new {', '.join(changes)}.")
+        if changes.keys() & set(task_class(config).resumable_fields) and summary["status"] == "finished":
+            say(f"To use the trained model on other input, run: --workdir {workdir} --predict INPUT")
     if summary["status"] == "diverged":
         report = workdir / "report" / "diverged.txt"
         raise Diverged(
@@ -62,19 +76,22 @@ def train_and_evaluate(
     return summary
 
 
-def _train(config: ConfigDict, workdir: Path, devices: Devices) -> dict[str, Any]:
-    task = task_class(config)(config)
+def _train(config: ConfigDict, mirror: Mirror, devices: Devices) -> dict[str, Any]:
+    workdir, recorded = mirror.workdir, record(config)
+    with explaining_memory("loading the data", _LESS_DATA):
+        task = task_class(config)(config)
     steps = Steps(task, devices)
+    on_primary(mirror.upload)
     loop = _resume_or_start(steps, workdir)
-    on_primary(lambda: begin(workdir, config))
-    on_primary(lambda: task.start(workdir))
+    on_primary(lambda: begin(workdir, recorded))
+    on_primary(lambda: task.start(mirror.local))
     say(overview(loop.state))
     say(f"Training to step {task.total_steps} under {_policy_name(task)}, on {_describe(devices)}.")
 
     if loop.progress.step == 0 and task.total_steps > 0:
-        _write_report(steps, loop, workdir / "report" / "start")
-    finite = loop.run(workdir)
-    _write_report(steps, loop, workdir / "report" / ("end" if finite else "diverged"))
+        _write_report(steps, loop, mirror.local / "report" / "start")
+    finite = loop.run(mirror)
+    _write_report(steps, loop, mirror.local / "report" / ("end" if finite else "diverged"))
 
     summary = {
         "format_version": FORMAT_VERSION,
@@ -92,8 +109,9 @@ def _train(config: ConfigDict, workdir: Path, devices: Devices) -> dict[str, Any
         model = (loop.state.train.params, loop.state.variables)
         del loop  # Frees the optimizer state.
         params, variables = devices.to_local_device(model)
-        summary |= on_primary(lambda: task.finish(params, variables, workdir))
-    on_primary(lambda: plots.plot_run(workdir))
+        summary |= on_primary(lambda: task.finish(params, variables, mirror.local))
+    on_primary(lambda: plots.plot_run(mirror.local))
+    on_primary(mirror.upload)
     on_primary(lambda: write_json(workdir / "summary.json", summary))  # Last: it marks the run as over.
     say(f"The results are in {workdir}.")
     return on_primary(lambda: read_summary(workdir) or {})
@@ -102,33 +120,35 @@ def _train(config: ConfigDict, workdir: Path, devices: Devices) -> dict[str, Any
 def _resume_or_start(steps: Steps, workdir: Path) -> Loop:
     task, config = steps.task, steps.task.config
     checkpoints = Checkpoints(workdir, config.keep_checkpoints)
-    manifest = checkpoints.newest_intact()
+    manifest = on_primary(checkpoints.newest_intact)
+    on_primary(lambda: _check_continues(task, workdir, manifest))
     if manifest is not None:
-        on_primary(lambda: _check_continues(task, workdir, manifest))
-        # The new state goes before the saved one is read: only its types and shardings are needed.
-        like: State = jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding),
-            create_state(task, steps.devices),
-        )
-        state = like.with_arrays(checkpoints.restore(manifest, like.arrays()))
+        like = abstract_state(task, steps.devices)
+        state = like.with_arrays(restore(checkpoints.folder / str(manifest["step"]), manifest, like.arrays()))
         say(f"Resuming from step {manifest['step']}.")
         return Loop(steps, checkpoints, state, Progress(**manifest["progress"]))
     if config.init_from:
         say(f"Starting from the parameters in {config.init_from}.")
-        state = create_state(task, steps.devices, lambda model: replace_from(Path(config.init_from), model))
+        state = create_state(task, steps.devices, lambda model: replace_from(config.init_from, model))
     else:
         state = create_state(task, steps.devices)
     return Loop(steps, checkpoints, state, Progress())
 
 
-def _check_continues(task: Task, workdir: Path, manifest: Mapping[str, Any]) -> None:
+def _check_continues(task: Task, workdir: Path, manifest: Mapping[str, Any] | None) -> None:
+    summary = read_summary(workdir)
+    if manifest is None and summary is None:
+        return
     changes = changed_fields(workdir, task.config)
+    if manifest is None:
+        raise changed_config(workdir, changes, "that has ended, with no checkpoint left to continue from")
     if manifest["data_fingerprint"] != task.data_fingerprint:
         contents = (manifest["data_fingerprint"][:12], task.data_fingerprint[:12])
         raise changed_config(workdir, changes | {"the data's checksum": contents}, "on other data")
-    evaluated = manifest["progress"]["evaluated_step"] == task.total_steps
-    if manifest["step"] >= task.total_steps and not (manifest["step"] == task.total_steps and evaluated):
-        raise changed_config(workdir, changes, f"that is at step {manifest['step']}, and can only get longer")
+    reached = max(manifest["step"], summary["steps"] if summary else 0)
+    unscored = manifest["step"] == task.total_steps != manifest["progress"]["evaluated_step"]
+    if reached > task.total_steps or unscored:
+        raise changed_config(workdir, changes, f"that is at step {reached}, and can only get longer")
 
 
 def _write_report(steps: Steps, loop: Loop, stem: Path) -> None:

@@ -1,8 +1,8 @@
 """A run's folder: who may write to it, and which configs may continue it."""
 
 import contextlib
+import functools
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,20 +11,23 @@ from typing import Any
 import filelock
 from ml_collections import ConfigDict
 
-from .config import record, task_class
+from .buckets import in_bucket
+from .config import load_config, task_class
 from .devices import on_primary
-from .errors import UserError
+from .errors import Refused, UserError
 from .files import write_json
+from .records import matches, record
 
 # Of the workdir's files and of checkpoints.
 FORMAT_VERSION = 1
 
-# How long a run is, where it runs and what it writes. `dataset` is compared by its contents, once it is loaded.
-_MAY_CHANGE = frozenset(
+SAVING = ".saving-"  # With a step, the name of a file that marks that step's checkpoint as unfinished.
+
+# How long a run is, and how its data is read. The data is compared by its contents, once it is loaded.
+_LENGTH_AND_DATA = frozenset({"num_epochs", "num_steps", "dataset", "label_column"})
+# Where a run runs, and what it writes.
+CIRCUMSTANCES = frozenset(
     {
-        "num_epochs",
-        "num_steps",
-        "dataset",
         "sharding",
         "checkpoint_every_steps",
         "keep_checkpoints",
@@ -36,28 +39,25 @@ _MAY_CHANGE = frozenset(
 )
 
 
-def local_folder(workdir: str | os.PathLike[str]) -> Path:
-    """Refuses a URL: `gs://bucket` would become a local folder called `gs:`, and be lost with the machine."""
-    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(workdir)):
-        raise UserError(f"The workdir {workdir} is a URL. Mount that storage, and give the path of a folder in it.")
-    return Path(workdir).expanduser()
-
-
 @contextlib.contextmanager
 def locked(workdir: Path) -> Iterator[None]:
     """Creates the folder and keeps other runs out of it. The system drops the lock when its holder dies."""
+    if in_bucket(workdir):  # See Mirror.upload.
+        on_primary(lambda: check_writable(workdir))
+        yield
+        return
     lock = filelock.FileLock(workdir / ".lock", blocking=False)
 
     def acquire() -> None:
+        check_writable(workdir)
         try:
-            workdir.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except filelock.Timeout:
             raise Busy(
                 f"Another process is using {workdir}. Wait for it, stop it, or choose another workdir."
             ) from None
         except OSError as error:
-            raise unwritable(workdir, error) from error
+            raise _unwritable(workdir, error) from error
 
     on_primary(acquire)
     try:
@@ -70,13 +70,24 @@ class Busy(UserError):
     """Another process holds the workdir."""
 
 
-def unwritable(workdir: Path, error: OSError) -> UserError:
-    cause = "it is a file" if workdir.is_file() else error.strerror
+def check_writable(workdir: Path) -> None:
+    """Creates the folder."""
+    try:
+        if not in_bucket(workdir):  # There it would create a missing bucket.
+            workdir.mkdir(parents=True, exist_ok=True)
+        (workdir / ".lock").touch()
+    except Exception as error:  # A bucket's client has types of its own.
+        raise _unwritable(workdir, error) from error
+
+
+def _unwritable(workdir: Path, error: Exception) -> UserError:
+    cause = "it is a file" if isinstance(error, FileExistsError) else getattr(error, "strerror", None) or repr(error)
     return UserError(f"Can't write to the workdir {workdir}: {cause}. Choose a folder that you can write to.")
 
 
 def checkpoint_steps(folder: Path) -> list[int]:
-    return sorted(int(path.name) for path in folder.glob("*/") if re.fullmatch("0|[1-9][0-9]*", path.name))
+    names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+    return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name) and SAVING + name not in names)
 
 
 def check_format_version(contents: Mapping[str, Any], path: Path) -> None:
@@ -94,9 +105,13 @@ def read_summary(workdir: Path) -> dict[str, Any] | None:
     return summary
 
 
+def read_config(workdir: Path) -> dict[str, Any] | None:
+    return _read_json(workdir / "config.json")
+
+
 def changed_fields(workdir: Path, config: ConfigDict) -> dict[str, tuple[Any, Any]]:
     """The old and new value of each field that differs from the workdir's run. Refuses those that must not."""
-    saved = _read_json(workdir / "config.json")
+    saved = read_config(workdir)
     has_results = bool(checkpoint_steps(workdir / "checkpoints")) or (workdir / "summary.json").exists()
     if saved is None and not has_results and not (workdir / "metrics.jsonl").exists():
         return {}
@@ -106,36 +121,55 @@ def changed_fields(workdir: Path, config: ConfigDict) -> dict[str, tuple[Any, An
         )
     if not has_results:
         return {}
-    new = record(config)
-    changes = {name: (saved.get(name), new.get(name)) for name in saved | new if saved.get(name) != new.get(name)}
-    if changes.keys() - _MAY_CHANGE.union(task_class(config).resumable_fields):
+    changes = {
+        name: (saved.get(name), record(config.get(name)))
+        for name in dict.fromkeys([*saved, *config])
+        if not _is_unchanged(name, saved, config)
+    }
+    if changes.keys() - _LENGTH_AND_DATA - CIRCUMSTANCES - set(task_class(config).resumable_fields):
         raise changed_config(workdir, changes)
     return changes
 
 
-def changed_config(
-    workdir: Path, changes: Mapping[str, tuple[Any, Any]], why: str = "with another config"
-) -> UserError:
+def _is_unchanged(name: str, saved: Mapping[str, Any], config: ConfigDict) -> bool:
+    """A field that only one side has, as when a release adds it, is unchanged while it has its default."""
+    if name in saved and name in config:
+        return matches(saved[name], config[name])
+    value = saved[name] if name in saved else record(config[name])
+    return value is None or any(value == fields.get(name) for fields in _defaults())
+
+
+@functools.cache
+def _defaults() -> list[dict[str, Any]]:
+    return [record(load_config(name)) for name in ("default", "shakespeare", "finetune_gpt2")]
+
+
+def changed_config(workdir: Path, changes: Mapping[str, tuple[Any, Any]], why: str = "with another config") -> Refused:
     rows = [f"  {name}: {old!r} there, {new!r} now" for name, (old, new) in changes.items()]
     fix = f"Restore it, or choose another workdir. A new run can start from these weights: --config.init_from={workdir}"
-    return UserError("\n".join([f"{workdir} holds a run {why}:", *rows, fix]))
+    return Refused("\n".join([f"{workdir} holds a run {why}:", *rows, fix]))
 
 
 def finished_summary(workdir: Path, config: ConfigDict) -> dict[str, Any] | None:
     """The summary of the workdir's run, if it has ended and `config` asks for nothing more."""
     changes = changed_fields(workdir, config)
-    return None if changes.keys() & {"num_epochs", "num_steps", "dataset"} else read_summary(workdir)
+    summary = None if changes.keys() & _LENGTH_AND_DATA else read_summary(workdir)
+    # The task's own fields may change what it writes at the end, such as a sample. That needs the last checkpoint.
+    if summary and summary["status"] == "finished" and changes.keys() - CIRCUMSTANCES:
+        return None if summary["steps"] in checkpoint_steps(workdir / "checkpoints") else summary
+    return summary
 
 
-def begin(workdir: Path, config: ConfigDict) -> None:
+def begin(workdir: Path, recorded_config: Mapping[str, Any]) -> None:
     """Marks the run as under way. The summary goes first, so that it is never seen beside a longer run's config."""
     for name in ("summary.json", "error.txt"):
-        (workdir / name).unlink(missing_ok=True)
-    write_json(workdir / "config.json", record(config))
+        if (workdir / name).exists():
+            (workdir / name).unlink()
+    write_json(workdir / "config.json", recorded_config)
 
 
 def _read_json(path: Path) -> dict[str, Any] | None:
-    if not os.path.exists(path):
+    if not path.exists():
         return None
     try:
         return dict(json.loads(path.read_bytes()))

@@ -1,10 +1,7 @@
-"""CSV files with one image a row, label first, as spreadsheets, pandas and NumPy save them."""
+"""CSV files with one image a row, as spreadsheets, pandas and NumPy save them."""
 
-import codecs
 import collections
-import contextlib
 import csv
-import dataclasses
 import io
 import itertools
 import math
@@ -13,199 +10,165 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import webencodings
 
 from ..errors import UserError
-from .images import ImageData, Split, check_size, compact, opened
-
-NAME = re.compile(r"\.[ct]sv(\.gz)?$", re.IGNORECASE)
+from .images import Options, Split, check_size, compact, opened
 
 MAX_LINE_CHARACTERS = 2**24
 _MAX_LINES_BEFORE_DATA = 20
 _CHUNK_VALUES = 2**20
+_DELIMITERS = ";|\t, "  # By preference: a comma may be a decimal mark, and a space may be padding.
 _LABEL_NAMES = {"label", "labels", "class", "target", "digit", "y"}
-_INDEX_NAMES = {"", "unnamed: 0", "index", "id"}
-_MAYBE_THOUSANDS = re.compile(r"[-+\u2212]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
+_INDEX_NAME = re.compile(r"|unnamed: 0|index|(?!label|class|target|categ).*id")
+_MAYBE_THOUSANDS = re.compile(r"\W*[1-9][0-9]{0,2}([.,])[0-9]{3}\W*")
+_ASK = "Which column holds the labels? Give its name or number: --config.label_column=COLUMN"
 
-Line = tuple[int, str]  # With its number in the file.
-
-
-def read_csv_files(paths: Sequence[Path], folder: Path) -> ImageData:
-    def read_split(split: str) -> Split:
-        word = re.compile(rf"(?<![a-z]){split}(ing|set|data)?(?![a-z])")
-        # camelCase is split into words; a file may also be named by its folder, as in train/data.csv.
-        names = {path: re.sub("(?<=[a-zA-Z])(?=T[re])", " ", str(path.relative_to(folder))).lower() for path in paths}
-        found = [path for path in paths if word.search(Path(names[path]).name)]
-        found = found or [path for path in paths if word.search(names[path])]
-        if len(found) != 1:
-            listed = ", ".join(str(path.relative_to(folder)) for path in (found or paths)[:6])
-            raise UserError(f"{folder} needs exactly one CSV file with '{split}' in its name. It has {listed}.")
-        return read_csv(found[0])
-
-    return ImageData(read_split("train"), read_split("test"))
+Row = tuple[int, list[str]]  # A line's number, and its cells.
 
 
-def read_csv(path: Path) -> Split:
-    images, labels = [], []
+class _Numbers(dict[str, float]):
+    """The value of each cell, or NaN. Pixels repeat, so each spelling is converted once."""
+
+    def __missing__(self, cell: str) -> float:
+        try:
+            self[cell] = float(cell.strip().strip("\"'").replace(",", ".").replace("\u2212", "-").replace("_", "?"))
+        except ValueError:
+            self[cell] = math.nan
+        return self[cell]
+
+
+def read_csv(path: Path, split: str, options: Options) -> Split:
+    images, labels, columns, has_decimals = [], [], list[int](), False
     with opened(path) as file:
-        utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        file.seek(0)
-        # Only a header can be in another encoding, and its spelling doesn't matter.
-        with io.TextIOWrapper(file, "utf-16" if utf16 else "utf-8-sig", errors="replace") as text:
-            lines = _lines(text, path)
-            layout, first = _find_layout(lines, path)
-            rows = (line for line in itertools.chain([first], lines) if line[1] != layout.header)
-            count = size = 0
-            has_decimals = False
-            while chunk := list(itertools.islice(rows, max(1, _CHUNK_VALUES // layout.width))):
-                values = layout.parse(chunk, path)
-                has_decimals = has_decimals or layout.has_decimals(chunk, values, path)
-                labels.append(values[:, 0].copy())
+        encoding = webencodings.decode(file.peek(2)[:2], "utf-8")[1].codec_info.name  # type: ignore[attr-defined]
+        with io.TextIOWrapper(file, encoding, errors="replace") as text:
+            delimiter, header, rows = _table(_lines(text, path), path)
+            while chunk := list(itertools.islice(rows, 1 + _CHUNK_VALUES // len(header))):
+                numbers, values = _Numbers(), np.full((len(chunk), len(header)), math.nan)
+                for row, (_, cells) in zip(values, chunk, strict=True):
+                    row[: len(cells)] = list(map(numbers.__getitem__, cells))[: len(header)]
+                columns = columns or _columns(header, values, str(options.label_column), path)
+                values = values[:, columns]
+                _check_rows(chunk, values, columns, len(header), path)
+                has_decimals = has_decimals or _has_decimals(chunk, values, columns, delimiter, path)
+                labels += values[:, 0].tolist()
                 images.append(compact(values[:, 1:]))
-                count, size = count + len(chunk), max(size, images[-1].itemsize)
-                check_size((count, layout.width), size, path)
-    return Split.of(np.concatenate(images), np.concatenate(labels), path, path)
+                check_size((len(labels), len(header)), max(part.itemsize for part in images), path)
+    is_named = options.label_column or header[columns[0]] in _LABEL_NAMES
+    if split == "train" and not is_named and len(set(labels)) == len(labels) > 10:
+        raise UserError(f"{path}: no two rows share a label in column {columns[0] + 1}. {_ASK}")
+    return Split.of(np.concatenate(images), np.array(labels), path, path)
 
 
-def _lines(text: io.TextIOWrapper, path: Path) -> Iterator[Line]:
+def _lines(text: io.TextIOWrapper, path: Path) -> Iterator[tuple[int, str]]:
     """The lines with something on them, without the empty cells that spreadsheets add on the right."""
     for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), start=1):
         if len(line) == MAX_LINE_CHARACTERS:
             raise UserError(f"{path}, line {number}: over {MAX_LINE_CHARACTERS:,} characters. Put one image on a line.")
-        line = line.lstrip("\ufeff ").rstrip(",;|\t \xa0\n\x1a")
-        if line.strip('",;|\t '):
+        line = line.replace("\xa0", " ").lstrip("\ufeff ").rstrip(_DELIMITERS + "\n\x1a")
+        if line.strip(_DELIMITERS + '"'):
             yield number, line
 
 
-@dataclasses.dataclass(frozen=True)
-class _Layout:
-    delimiter: str | None  # None for runs of spaces.
-    first_line: int
-    width: int
-    header: str | None
-    columns: list[int]  # The label's, then the pixels'.
-
-    def parse(self, lines: Sequence[Line], path: Path) -> np.ndarray:
-        texts = [text if self.delimiter == "," else text.replace(",", ".") for _, text in lines]
-        for dtype in (np.int32, np.float64):  # Whole numbers parse several times faster.
-            with contextlib.suppress(ValueError):
-                values = np.loadtxt(texts, dtype, delimiter=self.delimiter, quotechar='"', comments=None, ndmin=2)
-                if values.shape == (len(lines), self.width) and np.isfinite(values).all():
-                    return values.take(self.columns, axis=1)
-        return np.array([self._parse_slowly(line, path) for line in lines])
-
-    def has_decimals(self, lines: Sequence[Line], values: np.ndarray, path: Path) -> bool:
-        """Whether some value has a fraction. Refuses if each of those could be a whole number, as 45,489 could."""
-        if values.dtype.kind != "f":
-            return False
-        fractional, example = values != np.floor(values), ""
-        for row in np.flatnonzero(fractional.any(axis=1)).tolist():
-            cells = _cells(lines[row][1], self.delimiter)
-            for column in itertools.compress(self.columns, fractional[row]):
-                match = _MAYBE_THOUSANDS.fullmatch(cells[column])
-                # Where points group thousands, commas are decimal marks and so don't separate cells.
-                if not match or (match[1], self.delimiter) == (".", ","):
-                    return True
-                example = example or f"line {lines[row][0]}, column {column + 1}: the {match[1]!r} in {match[0]}"
-        if example:
-            raise UserError(
-                f"{path}, {example} could mark decimals or thousands. "
-                "Save the file without thousands separators, or with more than three decimals."
-            )
-        return False
-
-    def _parse_slowly(self, line: Line, path: Path) -> list[float]:
-        """Takes the odd spellings that NumPy refuses, or says what is wrong with the line."""
-        cells = _cells(line[1], self.delimiter)
-        if not max(self.columns) < len(cells) <= self.width:
-            raise UserError(
-                f"{path}, line {line[0]}: {len(cells)} value{'s' * (len(cells) != 1)}, "
-                f"where line {self.first_line} has {self.width}. The file is truncated, a row ends in empty cells, "
-                "or one of those rows is not an image: mend or remove it."
-            )
-        values = [_number(cells[column]) for column in self.columns]
-        for column, value in zip(self.columns, values, strict=True):
-            if not math.isfinite(value):
-                cell = repr(cells[column][:30]) if cells[column] else "an empty cell"
-                raise UserError(f"{path}, line {line[0]}, column {column + 1}: {cell} is not a number. Mend that row.")
-        return values
+def _table(lines: Iterator[tuple[int, str]], path: Path) -> tuple[str, list[str], Iterator[Row]]:
+    """The delimiter, the names of the columns (empty without a header) and the images, from below any titles."""
+    sniffer, above = csv.Sniffer(), list[str]()
+    sniffer.preferred = list(_DELIMITERS)
+    for number, line in itertools.islice(lines, _MAX_LINES_BEFORE_DATA):
+        sample = ",".join(part.strip() for part in re.sub("[\"']", "", line).split(",")) + " "
+        delimiter = sniffer.sniff(sample, _DELIMITERS).delimiter
+        if _is_image(cells := _cells(line, delimiter), delimiter, f"{path}, line {number}"):
+            break
+        above.append(line)
+    else:
+        raise UserError(f"{path} does not start with images. Each row must be a label and then the pixels, as numbers.")
+    # A title is one cell, unless spaces separate them.
+    widths = range(len(cells), len(cells) + 1 if delimiter == " " else MAX_LINE_CHARACTERS)
+    header = next((text for text in reversed(above) if len(_cells(text, delimiter)) in widths), None)
+    names = [name.strip().strip("\"' ").lower().lstrip("# ") for name in _cells(header or "", delimiter)]
+    rows = ((n, _cells(text, delimiter)) for n, text in itertools.chain([(number, line)], lines) if text != header)
+    return delimiter, names or ["?"] * len(cells), rows
 
 
-def _find_layout(lines: Iterator[Line], path: Path) -> tuple[_Layout, Line]:
-    """Reads past titles, comments and the header, up to and including the first image."""
-    above: list[Line] = []
-    for line in itertools.islice(lines, _MAX_LINES_BEFORE_DATA):
-        # A comma may be a decimal mark, so it comes last. A tab may be padding beside a comma.
-        unpadded = ",".join(part.strip() for part in line[1].split(","))
-        delimiter = next((mark for mark in ";|\t," if mark in unpadded), None)
-        cells = _cells(line[1], delimiter)
-        if not _is_image(cells, delimiter, f"{path}, line {line[0]}"):
-            above.append(line)
-            continue
-        for number, text in reversed(above):
-            names = [name.lower().lstrip("# ") for name in _cells(text, delimiter)]
-            # A title is one cell, unless spaces separate them.
-            if len(names) == len(cells) or (len(names) > len(cells) and delimiter):
-                return _Layout(delimiter, number, len(names), text, _columns(names)), line
-        return _Layout(delimiter, line[0], len(cells), None, list(range(len(cells)))), line
-    raise UserError(f"{path} does not start with images. Each row must be a label and then the pixels, as numbers.")
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
 
 
-def _is_image(cells: Sequence[str], delimiter: str | None, place: str) -> bool:
+def _is_image(cells: Sequence[str], delimiter: str, place: str) -> bool:
     """A row with a few bad cells counts, so that it is reported and not dropped as if it were a header."""
-    numbers = np.array([_number(cell) for cell in cells])
+    numbers = np.array(list(map(_Numbers().__getitem__, cells)))
     words = np.isnan(numbers)
-    is_title = delimiter is None and words.any() and len(cells) < 16
-    if not cells or is_title or words.mean() >= 0.5:
+    if words.mean() >= 0.5 or (delimiter == " " and words.any() and len(cells) < 16):
         return False
     if len(cells) == 1:
         raise UserError(f"{place} is a single number. Each row must be a label and then the pixels.")
-    known = numbers[~words]
-    if len(known) < 4 or known[0] not in (0, 1) or (np.diff(known) != 1).any():
+    # pandas names columns 0, 1, 2, ..., and counts afresh for each table that was joined on, such as the labels.
+    runs = np.split(numbers[~words], np.flatnonzero(np.diff(numbers[~words]) != 1) + 1)
+    if max(map(len, runs)) < max(4, sum(map(len, runs)) - 2) or any(run[0] not in (0, 1) for run in runs):
         return True
-    # 0, 1, 2, ... is how pandas names columns. It could be an image only if it has no words and fits in a byte.
-    if len(known) == len(cells) and known[-1] <= 255:
+    if len(runs) > 1 or (not words.any() and numbers[-1] <= 255):
         raise UserError(
-            f"{place} counts {cells[0]}, {cells[1]}, {cells[2]}, ..., so it could be a header or an image. "
-            "If it is a header, remove it. If it is an image, move it below another."
+            f"{place} counts {', '.join(cells[:4])}, ..., so it could be a header or an image. "
+            "If it is a header, name the labels' column label. If it is an image, move it below another."
         )
     return False
 
 
-def _columns(names: Sequence[str]) -> list[int]:
-    """The label's column, then the pixels' in order.
+def _columns(names: Sequence[str], values: np.ndarray, wanted: str, path: Path) -> list[int]:
+    """The label's column, then the pixels' in order. Numbered names, such as pixel7 or 1x8, mark and place pixels.
 
-    Numbered names, such as pixel7 or 1x8, say which columns are pixels and where each goes. Without them, every
-    column is a pixel but for the label and the row numbers that pandas and R write in front.
+    Without them, every column is a pixel but for the label and the row numbers that pandas and R write in front.
     """
     patterns = [re.sub("[0-9]+", "#", name) for name in names]
     commonest = collections.Counter(patterns).most_common(1)[0][0]
     pixels = [column for column, pattern in enumerate(patterns) if pattern == commonest and "#" in pattern]
+    pixels = pixels if len(pixels) < len(names) and _is_square(len(pixels)) else []
     others = sorted(set(range(len(names))) - set(pixels))
-    if not (pixels and others and _is_square(len(pixels))):
-        pixels, others = [], list(range(len(names)))
-    if names[0] in _INDEX_NAMES and len(others) > 1 and (pixels or _is_square(len(names) - 2)):
+    found = [column for column in others if names[column] in ({wanted.strip().lower()} if wanted else _LABEL_NAMES)]
+    found = found or [column for column in others if str(column + 1) == wanted]
+    if not pixels and found != [0] and _INDEX_NAME.fullmatch(names[0]) and _is_square(len(names) - 2):
         others.remove(0)
-    label = next((column for column in others if names[column] in _LABEL_NAMES), others[0])
+    if not found and not wanted:
+        found = [column for column in others if not _INDEX_NAME.fullmatch(names[column])] if pixels else others[:1]
+        if len(found) > 1:  # Labels are numbers, and unlike identifiers they repeat.
+            found = [c for c in found if np.isfinite(values[:, c]).all() and len(set(values[:, c])) < len(values)]
+        found = found if len(found) == 1 else others * (len(others) == 1)
+    if not found:
+        listed = ", ".join(f"{column + 1} ({names[column]})" for column in others[:6])
+        raise UserError(f"{path} has {f'no column {wanted}, but ' * bool(wanted)}the columns {listed}. {_ASK}")
     pixels.sort(key=lambda column: [int(number) for number in re.findall("[0-9]{1,9}", names[column])])
-    return [label, *(pixels or (column for column in others if column != label))]
+    return [found[0], *(pixels or (column for column in others if column != found[0]))]
 
 
 def _is_square(count: int) -> bool:
     return count > 1 and math.isqrt(count) ** 2 == count
 
 
-def _cells(text: str, delimiter: str | None) -> list[str]:
-    try:
-        cells = (
-            text.split() if delimiter is None else next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))
+def _check_rows(rows: Sequence[Row], values: np.ndarray, columns: Sequence[int], width: int, path: Path) -> None:
+    for (number, cells), finite, last in zip(rows, np.isfinite(values), itertools.repeat(max(columns)), strict=False):
+        if not last < len(cells) <= width:
+            raise UserError(
+                f"{path}, line {number}: {len(cells)} values, where the first row has {width}. The file is truncated, "
+                "a row ends in empty cells, or one of those rows is not an image: mend or remove it."
+            )
+        if not finite.all():
+            column = columns[finite.argmin()]
+            cell = repr(cells[column][:30]) if cells[column].strip() else "an empty cell"
+            raise UserError(f"{path}, line {number}, column {column + 1}: {cell} is not a number. Mend that row.")
+
+
+def _has_decimals(rows: Sequence[Row], values: np.ndarray, columns: Sequence[int], delimiter: str, path: Path) -> bool:
+    """Whether some value has a fraction. Refuses if each of those could be a whole number, as 45,489 could."""
+    example = ""
+    for row, position in zip(*np.nonzero(values != np.floor(values)), strict=True):
+        match = _MAYBE_THOUSANDS.fullmatch(rows[row][1][columns[position]])
+        if not match or (match[1], delimiter) == (".", ","):  # Where commas separate, points don't group thousands.
+            return True
+        example = example or f"line {rows[row][0]}, column {columns[position] + 1}: the {match[1]!r} in {match[0]}"
+    if example:
+        raise UserError(
+            f"{path}, {example} could mark decimals or thousands. "
+            "Save the file without thousands separators, or with more than three decimals."
         )
-    except csv.Error:  # One enormous cell.
-        return [text]
-    return [cell.strip().strip("\"'").strip() for cell in cells]
-
-
-def _number(cell: str) -> float:
-    try:
-        return math.nan if "_" in cell else float(cell.replace(",", ".").replace("\u2212", "-"))
-    except ValueError:
-        return math.nan
+    return False

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import UserError
-from .images import ImageData, Split, check_size, is_gzipped, opened
+from .images import Options, Split, check_size, is_gzipped, opened
 
 NAME = re.compile(r"(train|t10k|test)[-_.](images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?$", re.IGNORECASE)
 
@@ -17,22 +17,18 @@ _CHUNK_BYTES = 2**20
 _BEST_GZIP_RATIO = 1032
 
 
-def read_idx_files(files: Mapping[Path, str], folder: object) -> ImageData:
-    """Reads the four files of a data set. `files` maps each path to its usual name, which says what it holds."""
-    copies: dict[tuple[str, str], list[Path]] = {}
+def read_idx_files(files: Mapping[Path, str], folder: object, split: str, options: Options) -> Split:
+    """`files` maps each path to its usual name, which says what it holds."""
+    copies: dict[str, list[Path]] = {}
     for path, name in files.items():
-        if match := NAME.search(name.lower()):
-            copies.setdefault(("train" if match[1] == "train" else "t10k", match[2]), []).append(path)
-    for split in ("train", "t10k"):
-        for kind, rank in (("images", 3), ("labels", 1)):
-            if (split, kind) not in copies:
-                raise UserError(f"{folder} has IDX files, but no {split}-{kind}-idx{rank}-ubyte(.gz). Add that file.")
-
-    def read_split(split: str) -> Split:
-        images, labels = copies[split, "images"], copies[split, "labels"]
-        return Split.of(_read_copies(images), _read_copies(labels), images[0], labels[0])
-
-    return ImageData(read_split("train"), read_split("t10k"))
+        if (match := NAME.search(name.lower())) and (match[1] == "train") == (split == "train"):
+            copies.setdefault(match[2], []).append(path)
+    for kind, rank in (("images", 3), ("labels", 1)):
+        if kind not in copies:
+            name = f"{'train' if split == 'train' else 't10k'}-{kind}-idx{rank}-ubyte"
+            raise UserError(f"{folder} has IDX files, but no {name}(.gz). Add that file.")
+    images, labels = copies["images"], copies["labels"]
+    return Split.of(_read_copies(images), _read_copies(labels), images[0], labels[0])
 
 
 def _read_copies(paths: Sequence[Path]) -> np.ndarray:

@@ -1,10 +1,12 @@
 """An image data set in memory, and the checks that hold whatever it was read from."""
 
 import contextlib
+import csv
 import dataclasses
 import gzip
 import hashlib
 import math
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,6 +22,17 @@ _LARGEST_NORMALIZED_PIXEL = 10
 
 
 @dataclasses.dataclass(frozen=True)
+class Options:
+    """How to read a split: the config's fields, and what a test split must share with the training split."""
+
+    label_column: str | int = ""
+    image_size: int = 0
+    validation_fraction: float = 0.1
+    image_shape: tuple[int, ...] = ()
+    class_names: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
 class Split:
     """Images of shape (count, height, width, channels), uint8 where that loses nothing, and int32 labels."""
 
@@ -27,6 +40,7 @@ class Split:
     labels: np.ndarray
     images_source: str
     labels_source: str
+    class_names: tuple[str, ...] = ()  # Of image files alone.
 
     @classmethod
     def of(cls, images: np.ndarray, labels: np.ndarray, images_source: object, labels_source: object) -> "Split":
@@ -45,7 +59,7 @@ class Split:
         return {"image": self.images[rows], "label": self.labels[rows]}
 
     def largest_pixel(self) -> float:
-        return max(float(self.images.max()), -float(self.images.min()))
+        return 255.0 if self.class_names else max(float(self.images.max()), -float(self.images.min()))
 
 
 class ImageData:
@@ -58,20 +72,20 @@ class ImageData:
         largest, largest_in_test = train.largest_pixel(), test.largest_pixel()
         if test.images.shape[1:] != self.image_shape:
             raise UserError(
-                f"The images are {_size(self.image_shape)} in {train.images_source}, "
-                f"but {_size(test.images.shape[1:])} in {test.images_source}. Use two splits of one data set."
+                f"The images are {size_of(self.image_shape)} in {train.images_source}, "
+                f"but {size_of(test.images.shape[1:])} in {test.images_source}. Use two splits of one data set."
             )
         if train.labels.min() == train.labels.max():
             raise UserError(
                 f"Every label in {train.labels_source} is {train.labels[0]}. At least two classes are needed; "
-                "in a CSV file, the label is the first column."
+                "in a CSV file, the label is the first column unless the header or label_column says otherwise."
             )
         if test.labels.max() >= self.num_classes:
             raise UserError(
                 f"{test.labels_source} has the label {test.labels.max()}, but those in {train.labels_source} "
                 f"end at {self.num_classes - 1}. Use two splits of one data set."
             )
-        if max(largest, largest_in_test) > 20 * min(largest, largest_in_test):
+        if not on_one_scale(largest, largest_in_test):
             raise UserError(
                 f"Pixels reach {largest:g} in {train.images_source}, but {largest_in_test:g} in {test.images_source}. "
                 "Save both splits on one scale."
@@ -91,18 +105,38 @@ class ImageData:
 
     def __str__(self) -> str:
         return (
-            f"{len(self.train):,} training and {len(self.test):,} test images of {_size(self.image_shape)}, "
+            f"{len(self.train):,} training and {len(self.test):,} test images of {size_of(self.image_shape)}, "
             f"{self.num_classes} classes, pixels divided by {self.pixel_divisor:g}, from {self.train.images_source}"
         )
 
 
-def check_size(shape: Sequence[int], itemsize: int, source: object) -> int:
+def on_one_scale(largest: float, other: float) -> bool:
+    return max(largest, other) <= 20 * min(largest, other)
+
+
+def is_clutter(name: str) -> bool:
+    """What editors, archivers and file browsers leave behind."""
+    return name.startswith((".", "~$", "__MACOSX", "lost+found", "Thumbs.db", "desktop.ini", "@eaDir"))
+
+
+def names_split(name: str, split: str) -> bool:
+    """Whether `train`, `test` or `val` is a word of a name such as mnist_train.csv, TrainingSet or validation."""
+    words = re.sub("(?<=[a-zA-Z])(?=T[re]|Val|Set|Data)", " ", name).lower()
+    return bool(re.search(rf"(?<![a-z]){split}(ing|set|data|id|idation)?(?![a-z])", words))
+
+
+def check_size(
+    shape: Sequence[int],
+    itemsize: int,
+    source: object,
+    remedy: str = "The file is damaged, or too large to hold in memory: use a part of it.",
+) -> int:
     """The bytes of an array that a header describes. Call it before allocating."""
     size = math.prod(shape) * itemsize
     if size > MAX_BYTES:
         raise UserError(
-            f"{source} describes an array of {_size(shape)}, or {size / 2**30:,.1f} GiB, over the limit of "
-            f"{MAX_BYTES / 2**30:g} GiB. The file is damaged, or too large to hold in memory: use a part of it."
+            f"{source} describes an array of {size_of(shape)}, or {size / 2**30:,.1f} GiB, over the limit of "
+            f"{MAX_BYTES / 2**30:g} GiB. {remedy}"
         )
     if min(shape, default=1) < 1:
         raise UserError(f"{source} holds no examples. Save it again.")
@@ -123,7 +157,7 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
             yield cast(IO[bytes], file)
     except EOFError as error:
         raise UserError(f"{path} is truncated: its gzip stream ends early. Download or copy it again.") from error
-    except (gzip.BadGzipFile, zlib.error) as error:
+    except (gzip.BadGzipFile, zlib.error, csv.Error) as error:
         raise UserError(f"{path} is damaged ({error}). Download or copy it again.") from error
     except OSError as error:
         raise UserError(f"Can't read {path}: {error.strerror}.") from error
@@ -183,5 +217,5 @@ def _as_labels(array: np.ndarray, source: str) -> np.ndarray:
     return array.astype(np.int32)
 
 
-def _size(shape: Sequence[int]) -> str:
+def size_of(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape))

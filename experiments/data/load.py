@@ -1,26 +1,43 @@
 """From the `dataset` field to the reader for it."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..errors import UserError, suggest
-from . import csv_files, idx, prepared
+from . import idx, prepared
+from .class_folders import has_images, read_class_folders
+from .csv_files import read_csv
 from .download import data_dir, download
-from .images import ImageData
+from .images import ImageData, Options, Split, is_clutter, names_split
 from .npz import read_npz
+
+Reader = Callable[[str, Options], Split]  # Of the split `train` or `test`.
 
 BUNDLED = "mnist_5k"
 _DOWNLOADED = ("mnist", "fashion_mnist")
 _MAX_DEPTH = 3  # As in data/MNIST/raw/FILE, and Kaggle's folder around each file.
+_CSV = re.compile(r"\.[ct]sv(\.gz)?$", re.IGNORECASE)
 
 
-def load_images(dataset: str) -> ImageData:
+def load_images(dataset: str, options: Options | None = None) -> ImageData:
     """The data set of a name or a path."""
-    return locate(dataset)()
+    read, options = locate(dataset), options or Options()
+    train = read("train", options)
+    alike = dataclasses.replace(options, image_shape=train.images.shape[1:], class_names=train.class_names)
+    return ImageData(train, read("test", alike))
 
 
-def locate(dataset: str) -> Callable[[], ImageData]:
+def load_held_out(dataset: str, options: Options) -> Split:
+    """A data set's test split, or all of a CSV file or of class folders that have none."""
+    path = Path(dataset).expanduser()
+    read = functools.partial(read_csv, path) if _CSV.search(path.name) else locate(dataset)
+    return read("test", dataclasses.replace(options, validation_fraction=1))
+
+
+def locate(dataset: str) -> Reader:
     """Finds a data set without reading it, and returns the function that does.
 
     The built-in names mean the same in every folder. Any other is a path if there is one, else a prepared TFDS set.
@@ -31,13 +48,14 @@ def locate(dataset: str) -> Callable[[], ImageData]:
         folder = prepared.find_prepared(dataset)
         if folder and any(folder.glob("*.array_record*")):
             return functools.partial(prepared.read_prepared, folder)
-        return functools.partial(_download, dataset)
+        fetch = functools.cache(functools.partial(_download, dataset))
+        return lambda split, options: idx.read_idx_files(fetch(), dataset, split, options)
     path = Path(dataset).expanduser()
     try:
         if path.is_dir():
             return _locate_in(path)
         if path.exists():
-            if csv_files.NAME.search(path.name) or idx.NAME.search(path.name):
+            if _CSV.search(path.name) or idx.NAME.search(path.name):
                 raise UserError(f"{path} is one file of a data set. Give the folder with its train and test files.")
             return functools.partial(read_npz, path)
         if folder := prepared.find_prepared(dataset):
@@ -50,7 +68,7 @@ def locate(dataset: str) -> Callable[[], ImageData]:
     )
 
 
-def _locate_in(folder: Path) -> Callable[[], ImageData]:
+def _locate_in(folder: Path) -> Reader:
     if (folder / prepared.INFO).exists() and (folder / "features.json").exists():
         return functools.partial(prepared.read_prepared, folder)
     files = _files_below(folder, _MAX_DEPTH)
@@ -60,36 +78,54 @@ def _locate_in(folder: Path) -> Callable[[], ImageData]:
         archives = [path for path in level if path.suffix.lower() == ".npz"]
         if any(idx.NAME.search(path.name) for path in level):
             return functools.partial(idx.read_idx_files, {path: path.name for path in files}, folder)
-        tables = [path for path in level if csv_files.NAME.search(path.name)]
-        if len(tables) > 1 or (tables and not archives and depth == len(files[-1].parts)):
-            return functools.partial(csv_files.read_csv_files, tables, folder)
+        tables = [path for path in level if _CSV.search(path.name)]
+        decisive = len(tables) > 1 or (tables and not archives and depth == len(files[-1].parts))
+        # Lists of names or notes often lie beside image files.
+        is_pair = all(_tables_of(tables, folder, split) for split in ("train", "test"))
+        if decisive and (is_pair or not has_images(folder)):
+            return functools.partial(_read_table, tables, folder)
         if len(archives) > 1:
             raise UserError(f"{folder} holds several .npz files. Give the path of one, such as {archives[0]}.")
         if archives:
             return functools.partial(read_npz, archives[0])
+    if has_images(folder):
+        return functools.partial(read_class_folders, folder)
     raise UserError(
-        f"{folder} holds no data set. Give a folder of IDX files (train-images-idx3-ubyte and the other three), "
-        "a folder with train.csv and test.csv, or an .npz file."
+        f"{folder} holds no data set. Give a folder with a folder of images for each class, a folder of IDX files "
+        "(train-images-idx3-ubyte and the other three), a folder with train.csv and test.csv, or an .npz file."
     )
 
 
+def _tables_of(paths: Sequence[Path], folder: Path, split: str) -> list[Path]:
+    """A file may also be named by its folder, as in train/data.csv."""
+    found = [path for path in paths if names_split(path.name, split)]
+    return found or [path for path in paths if names_split(str(path.relative_to(folder)), split)]
+
+
+def _read_table(paths: Sequence[Path], folder: Path, split: str, options: Options) -> Split:
+    if len(found := _tables_of(paths, folder, split)) != 1:
+        listed = ", ".join(str(path.relative_to(folder)) for path in (found or paths)[:6])
+        raise UserError(f"{folder} needs exactly one CSV file with '{split}' in its name. It has {listed}.")
+    return read_csv(found[0], split, options)
+
+
 def _files_below(folder: Path, depth: int) -> list[Path]:
-    """The files that a reader might take, shallowest first, without what editors and archivers leave behind."""
+    """The files that a reader might take, shallowest first."""
     files = []
     for path in folder.iterdir():
-        if path.name.startswith((".", "~$", "__MACOSX", "lost+found")):
+        if is_clutter(path.name):
             continue
         if path.is_dir():
             files += _files_below(path, depth - 1) if depth else []
-        elif idx.NAME.search(path.name) or csv_files.NAME.search(path.name) or path.suffix.lower() == ".npz":
+        elif idx.NAME.search(path.name) or _CSV.search(path.name) or path.suffix.lower() == ".npz":
             files.append(path)
     return sorted(files, key=lambda path: (len(path.parts), path))
 
 
-def _download(name: str) -> ImageData:
+def _download(name: str) -> dict[Path, str]:
     folder = f"./{name}" if Path(name).is_dir() else "FOLDER"
     advice = (
         f"Either read the IDX files from disk, with --config.dataset={folder}, or train on the 5,000 MNIST digits "
         f"that ship with the package, with --config.dataset={BUNDLED} (configs/default.py)."
     )
-    return idx.read_idx_files({path: filename for filename, path in download(name, advice).items()}, name)
+    return {path: filename for filename, path in download(name, advice).items()}

@@ -8,18 +8,18 @@ from pathlib import Path
 from numpy.lib import format as npy
 
 from ..errors import UserError
-from .images import ImageData, Split, check_size
+from .images import Options, Split, check_size
 
 _NAMES = {"x": ("x_{}", "{}_x", "{}_images"), "y": ("y_{}", "{}_y", "{}_labels")}
 
 
-def read_npz(path: Path) -> ImageData:
+def read_npz(path: Path, split: str, options: Options) -> Split:
     try:
         with zipfile.ZipFile(path) as archive:
-            train, test = ([_find(archive, kind, split) for kind in "xy"] for split in ("train", "test"))
-            for member in train + test:
+            members = [_find(archive, kind, split) for kind in "xy"]
+            for member in members:
                 _check_header(archive, member)
-            return ImageData(_read_split(archive, *train), _read_split(archive, *test))
+            return _read_split(archive, *members)
     except OSError as error:
         raise UserError(f"Can't read {path}: {error.strerror or error}.") from error
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, tokenize.TokenError) as error:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import UserError
 from .download import data_dir
-from .images import ImageData, Split, check_size
+from .images import Options, Split, check_size
 
 INFO = "dataset_info.json"
 
@@ -25,7 +25,7 @@ def find_prepared(name: str) -> Path | None:
     return max(found, key=lambda path: [int(part) for part in path.name.split(".")], default=None)
 
 
-def read_prepared(folder: Path) -> ImageData:
+def read_prepared(folder: Path, split: str, options: Options) -> Split:
     import tensorflow_datasets as tfds  # Slow to import, and most runs don't need it.
 
     if not any(folder.glob("*.array_record*")):
@@ -37,14 +37,15 @@ def read_prepared(folder: Path) -> ImageData:
         builder = tfds.builder_from_directory(folder, file_format="array_record")
         info = builder.info
         keys = info.supervised_keys or ("image", "label")
-        test = next((split for split in ("test", "validation") if split in info.splits), None)
+        test = next((name for name in ("test", "validation") if name in info.splits), None)
         if "train" not in info.splits or test is None or len(keys) != 2 or not all(k in info.features for k in keys):
             raise UserError(
                 f"{folder} has the splits {', '.join(info.splits)} and the features {', '.join(info.features)}. "
                 "Use a set with train and test (or validation) splits of images and labels."
             )
-        return ImageData(*(_read_split(builder, split, keys, f"{folder} ({split})") for split in ("train", test)))
-    except UserError:
+        split = test if split == "test" else split
+        return _read_split(builder, split, keys, f"{folder} ({split})")
+    except (UserError, MemoryError):
         raise
     except Exception as error:  # TFDS, protobuf, ArrayRecord and Pillow each raise types of their own.
         cause = str(error).strip().partition("\n")[0]

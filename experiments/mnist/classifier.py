@@ -10,6 +10,7 @@ import jax
 from flax import nnx
 
 from ..errors import UserError
+from ..state import RUN_ONCE
 from ..task import PyTree
 
 
@@ -36,7 +37,8 @@ class Classifier:
         if not isinstance(model, nn.Module):
             raise UserError(f"config.model made a {type(model).__name__}. It must make a linen or NNX module.")
         self._module, self._apply = model, self._apply_linen
-        collections = dict(nn.unbox(jax.jit(functools.partial(model.init, **_mode(model, False)))(key, images)))
+        init = jax.jit(functools.partial(model.init, **_mode(model, False)), compiler_options=RUN_ONCE)
+        collections = dict(nn.unbox(init(key, images)))
         return collections.pop("params"), collections
 
     def __call__(self, params: PyTree, variables: PyTree, images: jax.Array, key: jax.Array | None = None) -> Any:

@@ -1,5 +1,7 @@
 """Image classification as a task of the training loop."""
 
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,11 +16,15 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from ..config import field_value, require
-from ..data.load import load_images, locate
+from ..data.image_files import is_image, read_images, walk, warn_of_skipped
+from ..data.images import ImageData, Options, Split
+from ..data.load import load_held_out, load_images, locate
 from ..devices import say
-from ..errors import UserError
+from ..errors import UserError, needs_config
+from ..files import to_csv, write_text
 from ..task import Aux, Batch, PyTree, Task
 from .classifier import Classifier, check_model_args
+from .inputs import FILE, Inputs
 from .models import MODELS
 
 _OPTIMIZERS: dict[str, Callable[[ConfigDict], optax.GradientTransformation]] = {
@@ -29,10 +35,14 @@ _OPTIMIZERS: dict[str, Callable[[ConfigDict], optax.GradientTransformation]] = {
 
 
 class ImageTask(Task):
+    held_out: Split
+
     @classmethod
     def check_config(cls, config: ConfigDict) -> None:
         require(config, "num_epochs", at_least=1)
         require(config, "momentum", at_least=0, below=1)
+        if "validation_fraction" in config:
+            require(config, "validation_fraction", at_least=0, below=1)
         if isinstance(field_value(config, "optimizer"), optax.GradientTransformation):
             raise UserError(
                 "config.optimizer is an optimizer, which would ignore learning_rate. "
@@ -47,8 +57,7 @@ class ImageTask(Task):
 
     def __init__(self, config: ConfigDict) -> None:
         super().__init__(config)
-        self.data = data = load_images(config.dataset)
-        say(f"Data: {data}")
+        self.data = data = _training_data(config)
         if config.batch_size > len(data.train):
             raise UserError(
                 f"batch_size is {config.batch_size}, with only {len(data.train)} training images. Lower it."
@@ -58,26 +67,47 @@ class ImageTask(Task):
         self.steps_per_epoch = self.eval_every_steps = len(data.train) // config.batch_size
         self.total_steps = config.num_epochs * self.steps_per_epoch
         self.data_fingerprint = data.fingerprint()
-        self.classifier = Classifier(
-            _model(config), config.model_args.to_dict(), num_classes=data.num_classes, image_shape=data.image_shape
-        )
+        self.held_out = data.test
+        self._expect(Inputs.of(data))
+
+    @classmethod
+    def for_finished_run(cls, config: ConfigDict, workdir: Path, dataset: str | None) -> "ImageTask":
+        if isinstance(config.model, str) and config.model not in MODELS:
+            raise needs_config("model", config.model)
+        inputs = Inputs.load(workdir) if (workdir / FILE).exists() else Inputs.of(_training_data(config))
+        task = cls.__new__(cls)
+        Task.__init__(task, config)
+        if dataset is None:
+            task._expect(inputs.for_pixels(255, "image files"))
+            return task
+        alike = dataclasses.replace(_options(config), image_shape=inputs.image_shape, class_names=inputs.class_names)
+        task.held_out = split = inputs.numbered(load_held_out(dataset, alike))
+        say(f"Scoring {len(split):,} images from {split.images_source}.")
+        task._expect(inputs.for_pixels(split.largest_pixel(), split.images_source))
+        return task
+
+    def _expect(self, inputs: Inputs) -> None:
+        self.inputs = inputs
+        facts = {"num_classes": len(inputs.class_names), "image_shape": inputs.image_shape}
+        self.classifier = Classifier(_model(self.config), self.config.model_args.to_dict(), **facts)
 
     def init(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        images = jnp.zeros((1, *self.data.image_shape))
+        images, num_classes = jnp.zeros((1, *self.inputs.image_shape)), len(self.inputs.class_names)
         params, variables = self.classifier.init(key, images)
         logits, _ = jax.eval_shape(self.classifier, params, variables, images)
         shape: tuple[int, ...] = getattr(logits, "shape", ())
-        if len(shape) != 2 or shape[1] < self.data.num_classes:
+        if len(shape) != 2 or shape[1] < num_classes:
             raise UserError(
                 f"For one image the model returns {shape or type(logits).__name__}. "
-                f"It must return logits of shape (1, {self.data.num_classes}), one for each class."
+                f"It must return logits of shape (1, {num_classes}), one for each class."
             )
         return params, variables
 
     def optimizer(self) -> optax.GradientTransformation:
         if callable(self.config.optimizer):
             return self.config.optimizer(self.config.learning_rate)
-        return _OPTIMIZERS[self.config.optimizer](self.config)
+        # A finished run's optimizer may be a function that config.json only names. Using the model doesn't need it.
+        return _OPTIMIZERS.get(self.config.optimizer, _OPTIMIZERS["sgd"])(self.config)
 
     def train_batch(self, step: int) -> dict[str, np.ndarray]:
         epoch, position = divmod(step, self.steps_per_epoch)
@@ -90,17 +120,63 @@ class ImageTask(Task):
         return means.pop("loss"), Aux(means, variables)
 
     def eval_batches(self, batch_size: int) -> Iterator[dict[str, np.ndarray]]:
-        return (self.data.test[start : start + batch_size] for start in range(0, len(self.data.test), batch_size))
+        return (self.held_out[start : start + batch_size] for start in range(0, len(self.held_out), batch_size))
 
     def evaluate(self, params: PyTree, variables: PyTree, batch: Batch) -> dict[str, jax.Array]:
         logits, _ = self.classifier(params, variables, self._pixels(batch))
         return _scores(logits, batch["label"])
 
+    def start(self, workdir: Path) -> None:
+        self.inputs.save(workdir)
+
     def finish(self, params: PyTree, variables: PyTree, workdir: Path) -> dict[str, Any]:
-        return {"pixel_divisor": self.data.pixel_divisor}
+        return {"pixel_divisor": self.inputs.pixel_divisor}
+
+    def predict(self, params: PyTree, variables: PyTree, input: str, workdir: Path) -> str:
+        """Labels an image file, or those in a folder and below it, as CSV."""
+        paths, names = _image_files(input), self.inputs.class_names
+        logits_of = jax.jit(self.under_policy(lambda p, v, batch: self.classifier(p, v, self._pixels(batch))[0]))
+        size = min(len(paths), self.config.batch_size // self.config.accumulation_steps)
+        rows: list[tuple[Any, ...]] = [("file", "label", "probability")]
+        for start in range(0, len(paths), size):
+            images = read_images(paths[start : start + size], self.inputs.image_shape, input)
+            logits = logits_of(params, variables, {"image": images[np.arange(size) % len(images)]})
+            probabilities = np.asarray(jax.nn.softmax(logits[:, : len(names)].astype(jnp.float32)))
+            for path, row in zip(paths[start : start + size], probabilities, strict=False):
+                rows.append((str(path), names[row.argmax()], round(float(row.max()), 4)))
+        table = to_csv(rows).encode(errors="backslashreplace").decode()  # A file's name need not be UTF-8.
+        with contextlib.suppress(OSError):  # The workdir may be read-only, and the table is printed too.
+            write_text(workdir / "predictions.csv", table)
+        return table.removesuffix("\r\n").replace("\r\n", "\n")
 
     def _pixels(self, batch: Batch) -> jax.Array:
-        return batch["image"].astype(jnp.float32) / self.data.pixel_divisor
+        return batch["image"].astype(jnp.float32) / self.inputs.pixel_divisor
+
+
+def _options(config: ConfigDict) -> Options:
+    """A config written for an earlier release lacks these fields."""
+    names = ("label_column", "image_size", "validation_fraction")
+    return Options(**{name: config[name] for name in names if config.get(name) is not None})
+
+
+def _training_data(config: ConfigDict) -> ImageData:
+    data = load_images(config.dataset, _options(config))
+    say(f"Data: {data}")
+    if config.get("image_size") and not data.train.class_names:
+        say("image_size applies to image files alone, so these images keep their size.")
+    return data
+
+
+def _image_files(input: str) -> list[Path]:
+    path = Path(input).expanduser()
+    if path.is_file():
+        return [path]
+    files = list(walk(path)) if path.is_dir() else []
+    if not any(map(is_image, files)):
+        problem = "holds no image files" if path.is_dir() else "does not exist"
+        raise UserError(f"{input} {problem}. Give --predict an image file, or a folder of them.")
+    warn_of_skipped([file for file in files if not is_image(file)])
+    return list(filter(is_image, files))
 
 
 def _model(config: ConfigDict) -> Any:

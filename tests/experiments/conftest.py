@@ -1,4 +1,6 @@
+import contextlib
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -13,6 +15,26 @@ from scaled_training.experiments import cli, load_config, plots, train_and_evalu
 
 ROOT = Path(__file__).parents[2]
 TINY_CONFIG = Path(__file__).with_name("tiny_config.py")
+
+
+@contextlib.contextmanager
+def quick_machine_code():
+    """These programs are tiny, so LLVM's optimizer is most of their time. Runs that are compared must all skip it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # for the processes that tests start
+        before = jax.config.read("jax_disable_most_optimizations")
+        jax.config.update("jax_disable_most_optimizations", True)
+        try:
+            yield
+        finally:
+            jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def compile_quickly(request):
+    is_a_driver_test = request.path.parent == TINY_CONFIG.parent and request.path.name != "test_benchmarks.py"
+    with quick_machine_code() if is_a_driver_test else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -60,6 +82,10 @@ class Tiny:
             args = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
             return checkpointer.restore(path, restore_args=args)
 
+    @staticmethod
+    def contents(workdir):
+        return {path: path.read_bytes() for path in workdir.rglob("*") if path.is_file() and path.name != ".lock"}
+
     def assert_same_run(self, workdir, expected):
         summary = json.loads((expected / "summary.json").read_text())
         assert json.loads((workdir / "summary.json").read_text()) == summary
@@ -79,8 +105,14 @@ def tiny(digits, tmp_path_factory):
 def finished(tiny, tmp_path_factory):
     """The workdir of an unbroken run. Copy it before changing it."""
     workdir = tmp_path_factory.mktemp("finished")
-    tiny.run(workdir)
+    with quick_machine_code():
+        tiny.run(workdir)
     return workdir
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "run")
 
 
 @pytest.fixture

@@ -10,7 +10,8 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from scaled_training.experiments import UserError, load_config, train
-from scaled_training.experiments.config import check_config, record, shipped_configs
+from scaled_training.experiments.config import check_config, shipped_configs
+from scaled_training.experiments.records import record
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def assert_short_error(result, *expected):
         ("--config.learning_rat=1", "Did you mean learning_rate?"),
         ("--config.seed.x=1", "no field seed.x"),
         ("--config.policy=fp61", "Unknown policy 'fp61'. Did you mean fp16?"),
-        ("--config.model=resnet", "cnn, mlp"),
+        ("--config.model=vit", "cnn, mlp, resnet"),
         ("--config.optimizer=adm", "Did you mean adam?"),
         ("--config.sharding=zero", "data, fsdp"),
         ("--config.learning_rate=nan", "learning_rate is nan"),
@@ -85,7 +86,7 @@ def test_an_unwritable_workdir(command_line, tiny, tmp_path, below):
 @pytest.mark.parametrize("config", ["default", "precision_sweep"])
 def test_a_url_is_not_taken_for_a_local_folder(command_line, tmp_path, monkeypatch, config):
     monkeypatch.chdir(tmp_path)
-    assert_short_error(command_line("--config", config, "--workdir", "gs://bucket/run"), "is a URL")
+    assert_short_error(command_line("--config", config, "--workdir", "s3://bucket/run"), "is a URL")
     assert not list(tmp_path.iterdir())
 
 

@@ -20,8 +20,8 @@ IDX_NAMES = {
 }
 
 
-def assert_reads(path, digits):
-    data = load_images(str(path))
+def assert_reads(path, digits, **options):
+    data = load_images(str(path), images.Options(**options))
     for split, name in ((data.train, "train"), (data.test, "test")):
         np.testing.assert_array_equal(split.images, digits[f"x_{name}"][..., None], strict=True)
         np.testing.assert_array_equal(split.labels, digits[f"y_{name}"])
@@ -227,6 +227,11 @@ CSV_FORMS = {
     "named-label-last": lambda rows: text([*row[1:], row[0]] for row in [HEADER, *rows]),
     "columns-sorted-by-name": lambda rows: text(np.array([HEADER, *rows])[:, np.argsort(HEADER)]),
     "notes-column": lambda rows: text([[*HEADER, "notes"], *([*row, "odd" * (row[0] % 2)] for row in rows)]),
+    "id-and-category": lambda rows: text(
+        [["ImageId", "Category", *HEADER[1:]], *([i, *r] for i, r in enumerate(rows))]
+    ),
+    "unique-key": lambda rows: text([["No.", "Kind", *HEADER[1:]], *([i, *r] for i, r in enumerate(rows))]),
+    "single-quotes-and-odd-spaces": lambda rows: text(each(rows, "\xa0'{}' ".format), ",\t"),
     "gzipped": lambda rows: gzip.compress(text(rows).encode()),
 }
 
@@ -286,6 +291,13 @@ def with_cell(rows, row, column, value):
         (lambda rows: text(row[1:] for row in rows), "63 pixels"),
         (lambda rows: text([0, *row[2:], row[0]] for row in rows), "the label is the first column"),
         (lambda rows: text([range(65), *rows]), "could be a header or an image"),
+        (lambda rows: text([[0, *range(64)], *rows]), "could be a header or an image"),
+        (lambda rows: text([[*range(64), 0], *rows]), "could be a header or an image"),
+        (lambda rows: text([["", *range(64), 0], *([9, *row] for row in rows)]), "could be a header or an image"),
+        (lambda rows: text([["ImageId", *HEADER[1:]], *([i, *r[1:]] for i, r in enumerate(rows))]), "label_column"),
+        (lambda rows: text([i, *row[1:]] for i, row in enumerate(rows)), "label_column"),
+        (lambda rows: text([["writer_id", "kind", *HEADER[1:]], *([r[0], "cat", *r[1:]] for r in rows)]), "'cat' is"),
+        (lambda rows: text([*rows[:5], [*rows[5], 7], *rows[6:]]), "line 6: 66 values"),
         (lambda rows: text([HEADER]), "does not start with images"),
         (lambda rows: "", "does not start with images"),
     ],
@@ -295,6 +307,26 @@ def test_a_bad_csv_file_is_named_with_the_cause(tmp_path, digits, save, cause):
     message = refusal(tmp_path)
     assert "train.csv" in message
     assert cause in message
+
+
+def test_label_column_settles_which_column_holds_the_labels(tmp_path, digits):
+    write_csv(tmp_path, digits, lambda rows: text([["Fold", "Kind", *HEADER[1:]], *([r[1] % 3, *r] for r in rows)]))
+    assert re.search(r"1 \(fold\), 2 \(kind\).*label_column", refusal(tmp_path))
+    assert_reads(tmp_path, digits, label_column="Kind")
+    assert_reads(tmp_path, digits, label_column=2)
+    with pytest.raises(UserError, match="no column Sort"):
+        assert_reads(tmp_path, digits, label_column="Sort")
+    write_csv(tmp_path, digits, lambda rows: text([*row[1:], row[0]] for row in rows))
+    assert_reads(tmp_path, digits, label_column="65")
+
+
+def test_an_image_that_is_a_ramp_is_no_header(tmp_path, digits):
+    ramp = digits | {
+        name: np.concatenate([[first], digits[name]])
+        for name, first in (("y_test", 3), ("x_test", np.arange(64, dtype=np.uint8).reshape(8, 8)))
+    }
+    write_csv(tmp_path, ramp, text)
+    assert_reads(tmp_path, ramp)
 
 
 def test_csv_stops_at_the_size_limit(tmp_path, digits, monkeypatch):

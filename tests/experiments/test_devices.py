@@ -11,7 +11,9 @@ import scaled_training as st
 from scaled_training.experiments import load_params
 from scaled_training.experiments.devices import Devices
 from scaled_training.experiments.mnist.task import ImageTask
-from scaled_training.experiments.steps import Steps, create_state
+from scaled_training.experiments.state import create_state
+from scaled_training.experiments.steps import Steps
+from scaled_training.experiments.workdir import checkpoint_steps
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -90,15 +92,15 @@ def test_two_processes_survive_a_kill(tiny, tmp_path, free_port, compile_cache):
     workdir, logs, started = tmp_path / "run", [tmp_path / "0.log", tmp_path / "1.log"], []
     cached = set(compile_cache.glob("*"))
 
-    def start_both():
+    def start_both(**changes):
         flags = [f"--coordinator=127.0.0.1:{free_port}", "--num-processes=2"]
-        flags += [f"--config.{name}={value}" for name, value in settings.items()]
+        flags += [f"--config.{name}={value}" for name, value in (settings | changes).items()]
         pair = [tiny.start(workdir, *flags, f"--process-id={index}", log=log) for index, log in enumerate(logs)]
         started.extend(pair)
         return pair
 
     def wait_for_a_checkpoint(pair):
-        while not any(workdir.glob("checkpoints/[0-9]*")):
+        while not checkpoint_steps(workdir / "checkpoints"):
             assert [process.poll() for process in pair] == [None, None], [log.read_text() for log in logs]
             time.sleep(0.01)
 
@@ -110,7 +112,8 @@ def test_two_processes_survive_a_kill(tiny, tmp_path, free_port, compile_cache):
         first.kill()  # As a scheduler does, when one process of a job dies.
         first.wait()
         assert not (workdir / "summary.json").exists()
-        assert [process.wait(300) for process in start_both()] == [0, 0], [log.read_text() for log in logs]
+        pair = start_both(checkpoint_every_steps=12)
+        assert [process.wait(300) for process in pair] == [0, 0], [log.read_text() for log in logs]
     finally:
         for process in started:
             process.kill()

@@ -8,8 +8,10 @@ import pytest
 import scaled_training as st
 from scaled_training.experiments import load_config
 from scaled_training.experiments.devices import Devices
+from scaled_training.experiments.mnist.models import MLP
 from scaled_training.experiments.mnist.task import ImageTask
-from scaled_training.experiments.steps import Steps, create_state
+from scaled_training.experiments.state import create_state
+from scaled_training.experiments.steps import Steps
 from support import equations
 
 
@@ -25,11 +27,12 @@ def cnn():
 
 
 def test_the_models_have_the_usual_shapes(cnn):
-    def kernels(task):
-        return [layer["kernel"].shape for layer in jax.eval_shape(task.init, jax.random.key(0))[0].values()]
+    def kernels(params):
+        return [layer["kernel"].shape for layer in params.values()]
 
-    assert kernels(cnn[0].task) == [(3, 3, 1, 32), (3, 3, 32, 64), (3136, 256), (256, 10)]
-    assert kernels(make_steps(model="mlp").task) == [(784, 512), (512, 512), (512, 10)]
+    assert kernels(cnn[1].train.params) == [(3, 3, 1, 32), (3, 3, 32, 64), (3136, 256), (256, 10)]
+    mlp = jax.eval_shape(MLP(10).init, jax.random.key(0), jnp.zeros((1, 28, 28, 1)))
+    assert kernels(mlp["params"]) == [(784, 512), (512, 512), (512, 10)]
     assert cnn[1].bytes_per_param() == pytest.approx(4, abs=1e-3)
 
 

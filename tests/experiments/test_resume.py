@@ -1,35 +1,29 @@
+import errno
 import json
+import os
 import random
 import resource
 import shutil
 import signal
+import sys
+import threading
 import time
-import types
 
 import jax
 import numpy as np
 import pytest
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 
 from scaled_training.experiments import Interrupted, UserError, checkpoints, load_params
 from scaled_training.experiments.loop import Progress
 from scaled_training.experiments.mnist.task import ImageTask
-from scaled_training.experiments.workdir import locked
+from scaled_training.experiments.workdir import checkpoint_steps, locked
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
 
-@pytest.fixture
-def copy(finished, tmp_path):
-    return shutil.copytree(finished, tmp_path / "run")
-
-
 def saved(workdir):
     return sorted(path.name for path in (workdir / "checkpoints").iterdir())
-
-
-def contents(workdir):
-    return {path: path.read_bytes() for path in workdir.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
 def largest_file(checkpoint):
@@ -48,15 +42,16 @@ def test_checkpoints_stay_narrow(tiny, finished):
     assert [parts["data"].dtype for parts in kernels] == [np.float16] * 4  # Two layers, and their momentum.
 
 
-def test_kill_at_random_moments(tiny, tmp_path):
-    """With a checkpoint at every step, most moments fall within a save."""
+def test_kill_at_seeded_moments(tiny, tmp_path):
+    """With a checkpoint at every step, some save is under way at almost any moment."""
     settings = {"checkpoint_every_steps": 1, "keep_checkpoints": 2, "policy": "fp8", "optimizer": "adam"}
-    workdir, log, moments = tmp_path / "killed", tmp_path / "log", random.Random()
+    workdir, log, moments = tmp_path / "killed", tmp_path / "log", random.Random(16)
     tiny.run(tmp_path / "unbroken", **settings | {"checkpoint_every_steps": 0})
     for _ in range(3):
-        before = set(workdir.glob("checkpoints/[0-9]*"))
-        process = tiny.start(workdir, *(f"--config.{name}={value}" for name, value in settings.items()), log=log)
-        while process.poll() is None and not set(workdir.glob("checkpoints/[0-9]*")) - before:
+        before = checkpoint_steps(workdir / "checkpoints")[-1:]
+        flags = [f"--config.{name}={value}" for name, value in settings.items()]
+        process = tiny.start(workdir, *flags, log=log)
+        while process.poll() is None and checkpoint_steps(workdir / "checkpoints")[-1:] == before:
             time.sleep(0.01)
         with pytest.raises(UserError, match="Another process is using"):
             tiny.run(workdir, **settings)
@@ -66,6 +61,62 @@ def test_kill_at_random_moments(tiny, tmp_path):
     tiny.run(workdir, **settings | {"checkpoint_every_steps": 12})
     tiny.assert_same_run(workdir, tmp_path / "unbroken")
     assert len(saved(workdir)) == 2
+
+
+def test_training_goes_on_during_a_save_and_any_stage_of_one_resumes(tiny, finished, tmp_path, monkeypatch, capsys):
+    """The save of step 18 is held until step 20 is logged. Copies of the workdir stand for kills at each stage."""
+    went_on, take_means, seal = threading.Event(), Progress.take_means, checkpoints.Checkpoints._seal
+    workdir, stages = tmp_path / "run", [tmp_path / name for name in ("unsealed", "sealed", "half-deleted")]
+
+    def logging_step(progress):
+        if progress.step == 24:
+            went_on.set()
+            assert copied.wait(60)
+        return take_means(progress)
+
+    def held(self):
+        if self._step != 18:
+            return seal(self)
+        assert went_on.wait(60)
+        shutil.copytree(workdir, stages[0])
+        seal(self)
+        for stage in stages[1:]:
+            shutil.copytree(workdir, stage)
+        copied.set()
+
+    copied = threading.Event()
+    with monkeypatch.context() as patch:
+        patch.setattr(Progress, "take_means", logging_step)
+        patch.setattr(checkpoints.Checkpoints, "_seal", held)
+        tiny.run(workdir)
+    assert jax.tree.map(bytes, tiny.arrays(workdir, 18)) == jax.tree.map(bytes, tiny.arrays(finished, 18))
+    largest_file(stages[2] / "checkpoints" / "9").unlink()
+    for stage, step in zip(stages, (9, 18, 18), strict=True):
+        capsys.readouterr()
+        tiny.run(stage, keep_checkpoints=2)
+        printed = capsys.readouterr().out
+        assert f"Resuming from step {step}." in printed
+        assert "damaged" not in printed
+        assert saved(stage) == ["18", "24"]
+        tiny.assert_same_run(stage, finished)
+
+
+def test_a_mounted_bucket_needs_no_folder_renamed(tiny, finished, tmp_path, monkeypatch):
+    def for_files_alone(rename):
+        def checked(source, target, **options):
+            if os.path.isdir(source):
+                raise OSError(errno.EMFILE, "Too many open files")  # As gcsfuse answers.
+            rename(source, target, **options)
+
+        return checked
+
+    for name in ("rename", "replace"):
+        monkeypatch.setattr(os, name, for_files_alone(getattr(os, name)))
+    tiny.run(tmp_path, num_epochs=2)
+    flip_a_bit(largest_file(tmp_path / "checkpoints" / "12"))
+    tiny.run(tmp_path, keep_checkpoints=1)
+    assert saved(tmp_path) == ["24", "damaged-12"]
+    tiny.assert_same_run(tmp_path, finished)
 
 
 def test_signals_save_first(tiny, finished, tmp_path, monkeypatch):
@@ -102,13 +153,29 @@ def test_damaged_checkpoints_are_set_aside_for_the_one_before(tiny, finished, co
     tiny.run(copy)
 
     printed = capsys.readouterr().out
-    for expected in ("30 is damaged: manifest.json is missing", "has changed", "bytes, not", "Resuming from step 9"):
+    for expected in (
+        "30 is damaged: manifest.json is missing",
+        "24 is damaged: arrays/",
+        "18 is damaged: arrays/",
+        "Resuming from step 9",
+    ):
         assert expected in printed
     assert saved(copy) == ["18", "24", "9", "damaged-18", "damaged-24", "damaged-30"]
     tiny.assert_same_run(copy, finished)
-    (events,) = copy.glob("events.*")
-    steps = [event.step for event in LegacyEventFileLoader(str(events)).Load() if event.HasField("summary")]
-    assert steps == [row["step"] for row in tiny.metrics(finished)]
+    events = event_accumulator.EventAccumulator(str(copy)).Reload().Scalars("train_loss")
+    assert [event.step for event in events] == [row["step"] for row in tiny.metrics(finished)]
+
+
+def test_a_watching_tensorboard_follows_a_resumed_run(tiny, copy):
+    board = plugin_event_accumulator.EventAccumulator(str(copy)).Reload()
+    assert board.Tensors("train_loss")[-1].step == 24
+    (copy / "summary.json").unlink()
+    shutil.rmtree(copy / "checkpoints" / "24")  # As if it had been killed: steps 19 to 24 are logged again.
+    tiny.run(copy, num_epochs=5)
+    for loader in (board, plugin_event_accumulator.EventAccumulator(str(copy))):
+        points = [(event.step, event.tensor_proto.float_val[0]) for event in loader.Reload().Tensors("train_loss")]
+        assert points == [(row["step"], pytest.approx(row["train_loss"])) for row in tiny.metrics(copy)]
+    assert points[-1][0] == 30
 
 
 def test_a_flipped_bit_is_noticed_in_any_file(copy):
@@ -130,29 +197,29 @@ def test_a_newer_format_is_refused_and_left_alone(tiny, copy):
     manifest = json.loads(path.read_text()) | {"format_version": 2}
     del manifest["checksum"]
     path.write_text(json.dumps(manifest | {"checksum": checkpoints._checksum_of(manifest)}))
-    before = contents(copy)
+    before = tiny.contents(copy)
     with pytest.raises(UserError, match="format version 2"):
         tiny.run(copy)
-    assert contents(copy) == before
+    assert tiny.contents(copy) == before
 
 
 def test_a_second_writer_touches_nothing(tiny, copy):
-    before = contents(copy)
+    before = tiny.contents(copy)
     with locked(copy), pytest.raises(UserError, match="Another process"):
         tiny.run(copy, num_epochs=5)
-    assert contents(copy) == before
+    assert tiny.contents(copy) == before
 
 
 def test_a_finished_run_is_not_redone(tiny, copy, monkeypatch):
     monkeypatch.setattr(ImageTask, "__init__", lambda *_: pytest.fail("loaded the data"))
-    before = contents(copy)
+    before = tiny.contents(copy)
     assert tiny.run(copy, checkpoint_every_steps=5) == json.loads((copy / "summary.json").read_text())
-    assert contents(copy) == before
+    assert tiny.contents(copy) == before
 
 
 def test_a_changed_config_is_refused_with_the_fields(tiny, copy, digits, tmp_path):
     np.savez(tmp_path / "other.npz", **digits | {"y_train": digits["y_train"][::-1]})
-    before = contents(copy)
+    before = tiny.contents(copy)
     for overrides, message in [
         ({"learning_rate": 0.5, "seed": 3}, r"learning_rate: 0.03 there, 0.5 now\n  seed: 0 there, 3 now"),
         ({"policy": "fp8"}, r"(?s)policy: 'fp16' there, 'fp8' now.*init_from"),
@@ -162,7 +229,26 @@ def test_a_changed_config_is_refused_with_the_fields(tiny, copy, digits, tmp_pat
     ]:
         with pytest.raises(UserError, match=message):
             tiny.run(copy, **overrides)
-    assert contents(copy) == before
+    assert tiny.contents(copy) == before
+
+
+@pytest.mark.parametrize(
+    ("deleted", "overrides", "message"),
+    [
+        ((9, 18, 24), {"num_epochs": 2}, "no checkpoint left"),
+        ((9, 18, 24), {"num_epochs": 5}, "no checkpoint left"),
+        ((9, 18, 24), {"dataset": "mnist_5k"}, "no checkpoint left"),
+        ((18, 24), {"num_epochs": 3}, "at step 24, and can only get longer"),
+    ],
+)
+def test_results_outlive_their_checkpoints(tiny, copy, deleted, overrides, message):
+    for step in deleted:
+        shutil.rmtree(copy / "checkpoints" / str(step))
+    before = tiny.contents(copy)
+    with pytest.raises(UserError, match=message):
+        tiny.run(copy, **overrides)
+    assert tiny.run(copy)["steps"] == 24
+    assert tiny.contents(copy) == before
 
 
 def test_changed_model_code_is_refused(tiny, copy):
@@ -172,7 +258,7 @@ def test_changed_model_code_is_refused(tiny, copy):
         return config.model(num_classes, 2 * width)
 
     model.__qualname__ = config.model.__qualname__
-    with pytest.raises(UserError, match=r"params/Dense_0/bias: float16\[32\] .* there, float16\[64\]"):
+    with pytest.raises(UserError, match=r"params/Dense_0/bias: \[32\] .* there, \[64\]"):
         tiny.run(copy, model=model, num_epochs=5)
 
 
@@ -182,44 +268,25 @@ def test_a_longer_run_on_moved_data_equals_one_that_was_always_long(tiny, finish
     tiny.assert_same_run(tmp_path / "run", finished)
 
 
-def test_a_full_disk_loses_nothing(tiny, copy, monkeypatch):
+def test_a_full_disk_loses_nothing(tiny, copy, monkeypatch, capfd, caplog):
     """A limit on the size of files makes the system itself refuse Orbax's writes."""
-    before, save = contents(copy / "checkpoints"), checkpoints.Checkpoints.save
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    before, save = tiny.contents(copy / "checkpoints"), checkpoints.Checkpoints.save
+    limits, hook = resource.getrlimit(resource.RLIMIT_FSIZE), sys.unraisablehook
 
-    def save_without_room(*args):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))
-        try:
-            save(*args)
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    def save_without_room(self, *args):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
+        save(self, *args)
+        assert sys.unraisablehook is hook
 
-    with (
-        monkeypatch.context() as patch,
-        pytest.raises(UserError, match=r"(?s)step 27.*File too large.*Earlier checkpoints are intact"),
-    ):
-        patch.setattr(checkpoints.Checkpoints, "save", save_without_room)
-        tiny.run(copy, num_epochs=5, keep_checkpoints=1)
-    assert contents(copy / "checkpoints") == before
+    try:
+        with monkeypatch.context() as patch, pytest.raises(UserError, match=r"(?s)step 27.*File too large.*intact"):
+            patch.setattr(checkpoints.Checkpoints, "save", save_without_room)
+            tiny.run(copy, num_epochs=5, keep_checkpoints=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert tiny.contents(copy / "checkpoints") == before
     assert tiny.run(copy, num_epochs=5)["steps"] == 30
-
-
-def test_a_write_that_lands_after_a_failed_save_is_removed(tmp_path, monkeypatch):
-    late_writes = []
-
-    def fail(path, tree):
-        late_writes.append(path)
-        raise OSError("No space left on device")
-
-    def meanwhile(seconds):
-        if late_writes:
-            late_writes.pop().mkdir(parents=True)
-
-    monkeypatch.setattr(checkpoints, "write_arrays", fail)
-    monkeypatch.setattr(checkpoints, "time", types.SimpleNamespace(sleep=meanwhile))
-    with pytest.raises(UserError, match="No space left"):
-        checkpoints.Checkpoints(tmp_path, keep=1).save(1, {}, {})
-    assert (late_writes, saved(tmp_path)) == ([], [])
+    assert "Traceback" not in capfd.readouterr().err + caplog.text
 
 
 def test_loaded_params_are_float32_and_score_as_the_run_did(tiny, finished, digits):

@@ -1,7 +1,9 @@
 import csv
 import json
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -76,6 +78,32 @@ def test_a_failed_and_a_diverged_run_do_not_stop_the_rest(sweep, tmp_path):
     status, _, error = sweep(reordered, "--config.seed=1")
     assert status == 2
     assert "seed: 0 there, 1 now" in error
+
+
+def test_a_refused_or_failed_rerun_costs_no_results(sweep, digits, tmp_path, monkeypatch):
+    monkeypatch.setattr("scaled_training.experiments.sweep.plot_sweep", lambda *_: None)
+    body, longer = "add(seed=1)", "--config.num_epochs=2"
+    assert sweep(body, longer)[0] == 0
+    results = table(tmp_path)
+    np.savez(tmp_path / "other.npz", **digits | {"y_train": digits["y_train"][::-1]})
+    assert sweep(body, longer, f"--config.dataset={tmp_path / 'other.npz'}")[0] == sweep(body)[0] == 2
+    assert table(tmp_path) == results
+    (tmp_path / "other.npz").write_text("broken")
+    assert sweep(body, longer, f"--config.dataset={tmp_path / 'other.npz'}")[0] == 1
+    assert table(tmp_path)[0]["status"] == "failed"
+    assert sweep(body, longer)[0] == 0
+    assert table(tmp_path) == results
+
+
+def test_a_run_stays_in_the_folder_that_format_1_gave_it(sweep, finished, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("scaled_training.experiments.sweep.plot_sweep", lambda *_: None)
+    body = "add(optimizer=lambda lr, wd=0.1: None)"
+    folder = shutil.copytree(finished, tmp_path / "runs" / "optimizer=add_optimizer=lambda_lr,_wd=0.1_None_-8e0e3e2d")
+    changes = {"optimizer": body, "policy": "none", "num_epochs": 1, "note": ""}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    status, printed, _ = sweep(body)
+    assert (status, table(tmp_path)[0]["run"]) == (0, folder.name)
+    assert "has already finished" in printed
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import scaled_training as st
-from scaled_training.experiments import Aux, Diverged, Task, UserError, load_params, load_variables
+from scaled_training.experiments import Aux, Diverged, Task, UserError, config, load_params, load_variables
 from scaled_training.experiments.loop import Loop
 
 
@@ -89,10 +89,10 @@ def test_the_loop_equals_sgd_by_hand(tiny, tmp_path, no_plots, policy, accumulat
 def test_neither_float32_parameters_nor_an_old_state_stay_alive(tiny, tmp_path, no_plots, monkeypatch):
     run, seen = Loop.run, []
 
-    def watched(loop, workdir):
+    def watched(loop, mirror):
         first = loop.state.train.params["w"].data
         seen.append(Regression.initial() is None)
-        finite = run(loop, workdir)
+        finite = run(loop, mirror)
         seen.append(first.is_deleted())
         return finite
 
@@ -129,6 +129,39 @@ def test_reports_at_the_start_and_end_do_not_change_the_run(tiny, finished, tmp_
     assert "Dense_1" in start
     assert start != end
     assert not (finished / "report").exists()
+
+
+class Greedy(Regression):
+    """Asks for more memory than any machine can address, at the point that `dataset` names."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.data = np.empty(2**60 if config.dataset == "data" else 0, np.uint8)
+
+    def loss(self, params, variables, batch, key):
+        if self.config.dataset == "crash":
+            raise RuntimeError("a fault in the task")
+        wide = jnp.sort(jnp.sin(batch["x"][0, 0] * jnp.arange(2.0**24)[:, None] + jnp.arange(2.0**24)), axis=1)
+        return params["w"].sum() * wide.sum(), Aux({})
+
+
+@pytest.mark.parametrize(
+    ("where", "status", "message"),
+    [
+        ("data", 2, "Use a part of the data"),
+        ("step", 2, "raise accumulation_steps"),
+        ("crash", 3, "Traceback"),
+    ],
+)
+def test_running_out_of_memory_or_crashing_is_not_diverging(
+    command_line, tiny, tmp_path, monkeypatch, where, status, message
+):
+    monkeypatch.setitem(config.TASKS, "image", (__name__, "Greedy"))
+    result = command_line(*tiny.flags(tmp_path), f"--config.dataset={where}", "--config.policy=none")
+    assert result[0] == status
+    assert message in result[2]
+    assert ("Ran out of memory" in result[2]) == (status == 2) != ("Traceback" in result[2])
+    assert not (tmp_path / "summary.json").exists()
 
 
 class NormedNNX(nnx.Module):

@@ -1,0 +1,43 @@
+import jax
+import pytest
+
+from scaled_training.experiments import launch
+
+
+def slurm(tasks, rank=0, node=0, visible="0,1,2,3", on_node=4):
+    names = ("SLURM_STEP_TASKS_PER_NODE", "SLURM_LOCALID", "SLURM_NODEID", "CUDA_VISIBLE_DEVICES", "SLURM_GPUS_ON_NODE")
+    return {n: str(x) for n, x in zip(names, (tasks, rank, node, visible, on_node), strict=True) if x is not None}
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [
+        pytest.param(slurm("1(x2)"), [0, 1, 2, 3], id="a-task-a-host"),
+        pytest.param(slurm("1(x2)", visible=None, on_node=None), [], id="unlisted"),
+        pytest.param(slurm("4(x2)", rank=2), [2], id="a-task-a-gpu"),
+        pytest.param(slurm("2(x2),1", rank=1, node=1), [2, 3], id="two-tasks-a-host"),
+        pytest.param(slurm("2(x2),1", node=2), [0, 1, 2, 3], id="the-odd-host"),
+        pytest.param(slurm("4", rank=3, visible="3"), [0], id="gpus-per-task"),
+        pytest.param(slurm("2", rank=1, visible="2,3"), [0, 1], id="two-gpus-per-task"),
+        pytest.param(slurm("4", rank=3, visible=None, on_node=None), None, id="unknown"),
+        pytest.param(slurm("1") | {"JAX_LOCAL_DEVICE_IDS": "1"}, None, id="chosen-by-the-user"),
+        pytest.param({"OMPI_COMM_WORLD_LOCAL_SIZE": "1", "OMPI_COMM_WORLD_LOCAL_RANK": "0"}, [], id="open-mpi"),
+        pytest.param({}, None, id="tpu"),
+    ],
+)
+def test_a_hosts_processes_share_all_its_gpus(environment, expected):
+    assert launch.local_device_ids(environment) == expected
+
+
+def test_the_slurm_recipe_hands_jax_every_gpu(command_line, monkeypatch):
+    asked = []
+
+    def initialize(*_, local_device_ids):
+        asked.append(local_device_ids)
+        raise RuntimeError("no cluster")
+
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    for name, value in slurm("1(x2)").items():
+        monkeypatch.setenv(name, value)
+    assert command_line("--config", "default", "--workdir", "unused", "--distributed")[0] == 2
+    assert asked == [[0, 1, 2, 3]]
