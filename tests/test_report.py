@@ -113,8 +113,10 @@ def test_it_sees_every_iteration_of_a_loop():
     def fn(x, weights):
         return jax.lax.scan(lambda x, w: (x @ w, None), x, weights)[0]
 
-    (row,) = st.report(fn)(X, np.float32([np.eye(8) * 2**10] * 3)).rows
-    assert row["tensors"][0]["largest"] == pytest.approx(np.abs(X).max() * 2**20, rel=1e-3)
+    rows = st.report(fn)(X, np.float32([np.eye(8) * 2**10] * 3)).rows
+    assert [row["iteration"] for row in rows] == [0, 1, 2]
+    largest = [row["tensors"][0]["largest"] for row in rows]
+    assert largest == pytest.approx(np.abs(X).max() * 2.0 ** np.array([0, 10, 20]), rel=1e-3)
 
 
 def test_a_training_step_holds_nothing_of_it():

@@ -9,16 +9,18 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from .rows import label_of
+
 _MOST_TENSORS = 150  # past this the labels can't be read, so the ones with the largest error are drawn
 _LIMITS, _VALUES, _LOST = "#d9dde3", "#2563a8", "#c8372d"
 
 
 def draw_ranges(rows: Sequence[dict[str, Any]], path: str | os.PathLike[str]) -> None:
     tensors = [
-        (f"{row['layer']}  {row['direction']} {tensor['role']}  {tensor['format']}", tensor)
+        (f"{label_of(row)}  {row['direction']} {tensor['role']}  {tensor['format']}", tensor)
         for row in rows
         for tensor in row["tensors"]
-        if tensor["role"] != "product" and tensor["largest"] > 0
+        if tensor["role"] != "product" and min(tensor["largest"], tensor["format_smallest"]) > 0
     ]
     worst = sorted(range(len(tensors)), key=lambda index: -tensors[index][1]["error"])[:_MOST_TENSORS]
     shown = [tensors[index] for index in sorted(worst)]

@@ -1,13 +1,49 @@
-"""What rounding did to a tensor, worked out on the host and summed over its pieces and a loop's iterations."""
+"""What rounding did to a tensor: reduced on the device, and summed on the host over a loop's iterations."""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from ..core.formats import Format
+from ..core.mesh import unsharded
+
+_SAMPLE = 1024  # entries, for medians and typical magnitudes
+
+
+@jax.jit
+def summarize(exact: Any, rounded: Any, scales: Any, largest: Any) -> tuple[Any, ...]:
+    """The arguments of `Comparison.add`. `largest` is the format's largest value."""
+    x, y, scales = (jnp.atleast_1d(unsharded(jnp.asarray(each, jnp.float32))) for each in (exact, rounded, scales))
+    stride = next(n for n in itertools.count(-(-x.size // _SAMPLE)) if math.gcd(n, x.size) == 1)
+    sample, top = jnp.stack([x.ravel()[::stride], y.ravel()[::stride]]), jnp.max(scales)
+    unit = jnp.max(jnp.abs(sample), where=jnp.isfinite(sample), initial=0)  # keeps the squares within float32's range
+    unit = jnp.where(unit > 0, unit, 1)
+    finite = jnp.isfinite(x) & jnp.isfinite(y)
+    magnitude, error = (jnp.where(finite, jnp.abs(each), 0) for each in (x, y - x))
+    counted = ((magnitude > 0) & (y == 0), magnitude > largest * top, ~finite)
+    sums = (*(each.astype(jnp.int32) for each in counted), (magnitude / unit) ** 2, (error / unit) ** 2)
+    parts = (*sums, magnitude, jnp.where(magnitude > 0, magnitude, np.inf))
+    return reduce_together(parts, (*[jnp.add] * 5, jnp.maximum, jnp.minimum)), unit, sample, jnp.min(scales), top
+
+
+def reduce_together(arrays: tuple[Any, ...], operations: tuple[Any, ...]) -> Any:
+    """Reduces each array to a scalar in one pass, so that none is ever held. Rows come first, for accurate sums."""
+    starts = tuple(
+        np.array(np.inf if f is jnp.minimum else 0, x.dtype) for f, x in zip(operations, arrays, strict=True)
+    )
+
+    def combine(left: Any, right: Any) -> tuple[Any, ...]:
+        return tuple(f(a, b) for f, a, b in zip(operations, left, right, strict=True))
+
+    rows = lax.reduce(arrays, starts, combine, (arrays[0].ndim - 1,))
+    return lax.reduce(rows, starts, combine, range(rows[0].ndim)) if rows[0].ndim else rows
 
 
 @dataclasses.dataclass
@@ -28,35 +64,32 @@ class Comparison:
     _squared_error: float = 0.0
     _median_errors: list[float] = dataclasses.field(default_factory=list)
 
-    def add(self, exact: np.ndarray, rounded: np.ndarray, scales: np.ndarray, format: Format) -> None:
-        """Takes in a flat piece of the tensor."""
-        self.entries += exact.size
-        self.largest_scale = max(self.largest_scale, float(scales.max()))
-        self.smallest_scale = min(self.smallest_scale, float(scales.min()))
-        finite = np.isfinite(exact) & np.isfinite(rounded)
-        self.non_finite += int(exact.size - np.count_nonzero(finite))
-        x, y = exact[finite].astype(np.float64), rounded[finite].astype(np.float64)
-        magnitude, error = np.abs(x), np.abs(y - x)
-        self._squares += float(np.square(magnitude).sum())
-        self._squared_error += float(np.square(error).sum())
-        self.saturated += int(np.count_nonzero(magnitude > format.largest * self.largest_scale))
-        nonzero = magnitude > 0
-        if nonzero.any():
-            magnitude = magnitude[nonzero]
-            self.underflowed += int(np.count_nonzero(y[nonzero] == 0))
-            self.largest = max(self.largest, float(magnitude.max()))
-            self.smallest = min(self.smallest, float(magnitude.min()))
-            self._nonzero += magnitude.size
-            self._log_sum += float(np.log2(magnitude).sum())
-            self._median_errors.append(float(np.median(error[nonzero] / magnitude)))
+    def add(self, entries: int, totals: Any, unit: Any, sample: Any, smallest_scale: Any, largest_scale: Any) -> None:
+        underflowed, saturated, non_finite, squares, squared_error, largest, smallest = (x.item() for x in totals)
+        self.entries += entries
+        self.underflowed += underflowed
+        self.saturated += saturated
+        self.non_finite += non_finite
+        self.largest, self.smallest = max(self.largest, largest), min(self.smallest, smallest)
+        if np.isfinite(largest_scale):
+            self.largest_scale = max(self.largest_scale, float(largest_scale))
+            self.smallest_scale = min(self.smallest_scale, float(smallest_scale))
+        if math.isfinite(squares + squared_error):
+            self._squares += squares * float(unit) ** 2
+            self._squared_error += squared_error * float(unit) ** 2
+        x, y = sample[:, np.isfinite(sample).all(0) & (sample[0] != 0)].astype(np.float64)
+        if x.size:
+            self._nonzero += x.size
+            self._log_sum += float(np.log2(np.abs(x)).sum())
+            self._median_errors.append(float(np.median(np.abs(y / x - 1))))
 
     def share(self, count: int) -> float:
         return count / max(self.entries, 1)
 
     @property
     def typical(self) -> float:
-        """The geometric mean of the non-zero magnitudes."""
-        return 2 ** (self._log_sum / self._nonzero) if self._nonzero else 0.0
+        """The geometric mean of the sampled magnitudes that aren't zero."""
+        return 2 ** (self._log_sum / self._nonzero) if self._nonzero else self.largest
 
     @property
     def error(self) -> float:

@@ -1,81 +1,40 @@
-"""`Report`: the collected statistics as rows, a summary, text and plain data."""
+"""`Report`: the findings as attributes, text and plain data."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..core.formats import Format
 from ..core.policy import Policy
-from .naming import Layer
-from .statistics import Comparison
+from .accuracy import Errors
+from .rows import Row, label_of
+from .search import Findings
 from .text import aligned
 
-# A layer is flagged past these errors. Ordinary rounding gives under 0.1 in 8 bits, and under 0.005 in 16.
-_ALARMING_ERROR = {8: 0.2, 16: 0.02, 32: 0.02}
-_FLOAT16_FULL_PRECISION_RANGE = 2.0**26
 _WORST_SHOWN = 3
-
-
-@dataclasses.dataclass
-class Tensor:
-    """A rounded tensor (`lhs`, `rhs`, `activation`), or a matmul's `product` against float32's."""
-
-    layer: Layer
-    direction: str
-    role: str
-    format: Format
-    comparison: Comparison
-
-    def to_dict(self) -> dict[str, Any]:
-        stats = self.comparison
-        return {
-            "role": self.role,
-            "format": str(self.format),
-            "scale": stats.largest_scale,
-            "largest": stats.largest,
-            "typical": stats.typical,
-            "smallest": min(stats.smallest, stats.largest),
-            "format_largest": self.format.largest * stats.largest_scale,
-            "format_smallest": self.format.smallest * stats.smallest_scale,
-            "underflow": stats.share(stats.underflowed),
-            "saturated": stats.share(stats.saturated),
-            "non_finite": stats.share(stats.non_finite),
-            "error": stats.error,
-        }
-
-
-def _row(tensors: Sequence[Tensor]) -> dict[str, Any]:
-    entries = [tensor.to_dict() for tensor in tensors]
-    rounded = [entry for entry in entries if entry["role"] != "product"]
-    products = [entry for entry in entries if entry["role"] == "product"]
-    operands = [entry for entry in rounded if entry["role"] != "activation"]
-    return {
-        "layer": tensors[0].layer.name,
-        "direction": tensors[0].direction,
-        "format": " ".join(sorted({entry["format"] for entry in operands or rounded})),
-        "scale": max(rounded, key=lambda entry: entry["error"])["scale"],
-        **{key: max(entry[key] for entry in rounded) for key in ("underflow", "saturated")},
-        "non_finite": max(entry["non_finite"] for entry in entries),
-        # An operand may lose its smallest entries without harm, so a matmul is judged by its product.
-        "error": max(entry["error"] for entry in products or rounded),
-        "tensors": entries,
-    }
 
 
 class Report:
     """What `st.report` found. `str()` of it is a table and a summary.
 
     Attributes:
-      rows: a dict for each layer and direction, in the order that they ran.
-      worst_layers: layer names, from the largest rounding error down.
-      flagged_layers: those whose error is well above their format's usual one.
+      verdict: one line that says whether the results can be trusted.
+      is_accurate: whether they can: nothing is flagged, too far from float32, or non-finite.
+      error: the relative L2 error against float32, of the gradients together or of the other results together,
+        whichever is larger.
+      errors: each float result's own, by its path.
+      cosine: between the whole gradient and float32's, or None if there is no gradient.
+      storage_error: an estimate of what `error` leaves out: the effect of storing the `ScaledArray` arguments.
+      flagged_outputs: the paths of the results whose own error is too large.
+      flagged_layers: the layers and parameters that cause too large an error, in the results or of their own.
+      flagged_casts: the `source`, `dtype` and `layer` of each cast in your code that does. No policy mends those.
+      suggested_policy: the narrowest policy that was found to work, or else the report's own.
+      suggested_overrides: its new overrides.
+      rows: a dict for each layer, direction and iteration of a scanned stack, in the order that they ran.
+      worst_layers: layer names, from the largest rounding error of their own down.
       first_non_finite: the `layer`, `direction`, `primitive` and `source` of the first NaN or infinity, or None.
-      suggested_overrides: what to give `Policy.override`: for the flagged layers, or else, if all is finite,
-        the worst one.
       without_rule: the `primitive`, `source` and `count` of each use that ran in float32 for lack of a rule.
       measured_rescales: the places in the program where a maximum is measured to choose a scale.
     """
@@ -83,51 +42,73 @@ class Report:
     def __init__(
         self,
         policy: Policy,
-        tensors: Sequence[Tensor],
+        rows: Sequence[Row],
+        leaf_errors: dict[str, float],
+        errors: Errors,
+        found: Findings,
         without_rule: Mapping[tuple[str, str], int],
         measured_rescales: int,
         first_non_finite: dict[str, str] | None,
     ) -> None:
-        groups: dict[tuple[Layer, str], list[Tensor]] = {}
-        for tensor in tensors:
-            groups.setdefault((tensor.layer, tensor.direction), []).append(tensor)
-        self.policy = policy
-        self.rows = [_row(group) for group in groups.values()]
+        self.policy, self._found = policy, found
+        self.error, self.errors, self.cosine = max(errors.forward, errors.gradient), leaf_errors, errors.cosine
+        self._limit = found.limits.gradient if errors.gradient > errors.forward else found.limits.forward
+        self.storage_error = found.storage_error
+        self.flagged_outputs, self.flagged_casts = found.outputs, found.casts
+        names = [
+            *(layer.name for layer in (*found.parameters, *found.layers)),
+            *(cast["layer"] for cast in found.casts),
+        ]
+        self.flagged_layers = list(dict.fromkeys(names))
+        self.suggested_policy, self.suggested_overrides = found.policy or policy, found.overrides
+        self.rows = [row.figures for row in rows]
+        self._ranked = sorted((row for row in self.rows if row["error"] > 0), key=lambda row: -row["error"])
+        self.worst_layers = list(dict.fromkeys(row["layer"] for row in self._ranked))
+        self.first_non_finite = first_non_finite
         self.without_rule = [{"primitive": p, "source": line, "count": n} for (p, line), n in without_rule.items()]
         self.measured_rescales = measured_rescales
-        self.first_non_finite = first_non_finite
-
-        ranked = sorted(zip(self.rows, groups.values(), strict=True), key=lambda pair: -pair[0]["error"])
-        ranked = [(row, group) for row, group in ranked if row["error"] > 0]
-        flagged = [(row, group) for row, group in ranked if row["error"] > _ALARMING_ERROR[_fewest_bits(group)]]
-        self.worst_layers = list(dict.fromkeys(row["layer"] for row, _ in ranked))
-        self.flagged_layers = list(dict.fromkeys(row["layer"] for row, _ in flagged))
-        self._unreachable = list(dict.fromkeys(row["layer"] for row, group in flagged if not group[0].layer.pattern))
-        self.suggested_overrides: dict[str, str] = {}
-        # Scaled data can't overflow, so a mild rounding error is not what made a value non-finite.
-        worst = [] if first_non_finite else [pair for pair in ranked if pair[1][0].layer.pattern][:1]
-        for _, group in flagged or worst:
-            pattern = group[0].layer.pattern
-            if pattern is not None and self.suggested_overrides.get(pattern) != "fp32":
-                self.suggested_overrides[pattern] = _next_policy(group)
+        self.is_accurate = not (found.is_inaccurate or self.flagged_layers or first_non_finite)
 
     @property
-    def suggested_policy(self) -> Policy:
-        """The report's policy, with the suggested overrides."""
-        return self.policy.override(self.suggested_overrides)
+    def verdict(self) -> str:
+        cosine = "" if self.cosine is None else f", gradient cosine {self.cosine:.3f}"
+        figures = f"error {_percent(self.error)} against float32{cosine}; its formats explain up to {self._limit:.1%}"
+        if self.is_accurate:
+            return f"Verdict: accurate ({figures})."
+        causes = [f"the {cast['dtype']} at {cast['source']}" for cast in self.flagged_casts]
+        causes += [f"the stored {parameter.name}" for parameter in self._found.parameters]
+        causes += [layer.name for layer in self._found.layers]
+        if self.first_non_finite:
+            return (
+                f"Verdict: NOT FINITE, from {self.first_non_finite['layer']} at {self.first_non_finite['source']} on."
+            )
+        outputs = f" Far off: {_some(self.flagged_outputs)}." if any(self.flagged_outputs) else ""
+        return f"Verdict: INACCURATE ({figures}).{outputs}" + (f" Caused by {_some(causes)}." if causes else "")
 
     def to_dict(self) -> dict[str, Any]:
-        """Everything, as plain data that `json` can write."""
+        """Everything, as plain data that `json` can write. An infinite error is None."""
         fields = [
+            "verdict",
+            "is_accurate",
+            "cosine",
+            "flagged_outputs",
+            "flagged_layers",
+            "flagged_casts",
+            "suggested_overrides",
             "rows",
             "worst_layers",
-            "flagged_layers",
             "first_non_finite",
-            "suggested_overrides",
             "without_rule",
             "measured_rescales",
         ]
-        return {"policy": repr(self.policy), **{field: getattr(self, field) for field in fields}}
+        return {
+            "policy": repr(self.policy),
+            "suggested_policy": repr(self.suggested_policy),
+            "error": _finite(self.error),
+            "errors": {name: _finite(error) for name, error in self.errors.items()},
+            "storage_error": _finite(self.storage_error),
+            **{field: getattr(self, field) for field in fields},
+        }
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draws each tensor's range against its format's limits, to a PNG or another image file."""
@@ -139,7 +120,8 @@ class Report:
         header = ["layer", "direction", "format", "scale", "underflow", "saturated", "non-finite", "error"]
         table = [header] + [
             [
-                *(row[key] for key in ("layer", "direction", "format")),
+                label_of(row),
+                *(row[key] for key in ("direction", "format")),
                 f"2^{round(math.log2(row['scale']))}" if row["scale"] > 0 else "0",
                 *(_percent(row[key]) for key in ("underflow", "saturated", "non_finite", "error")),
             ]
@@ -152,29 +134,44 @@ class Report:
     def _summary(self) -> list[str]:
         missing = ", ".join(f"{use['primitive']} at {use['source']}" for use in self.without_rule)
         lines = [f"Primitives without a rule: {missing or 'none'}", f"Measured rescales: {self.measured_rescales}"]
-        if self.worst_layers:
-            errors = {name: max(r["error"] for r in self.rows if r["layer"] == name) for name in self.worst_layers}
-            worst = (f"{name} ({_percent(errors[name])})" for name in self.worst_layers[:_WORST_SHOWN])
-            lines.append(f"Worst layers: {', '.join(worst)}")
+        if self._ranked:
+            firsts = (next(r for r in self._ranked if r["layer"] == name) for name in self.worst_layers[:_WORST_SHOWN])
+            lines.append("Worst layers: " + ", ".join(f"{label_of(row)} ({_percent(row['error'])})" for row in firsts))
+        if len(self.errors) > 1:
+            worst = sorted(self.errors, key=lambda name: (name not in self.flagged_outputs, -self.errors[name]))
+            lines.append(
+                f"Worst results: {', '.join(f'{x} ({_percent(self.errors[x])})' for x in worst[:_WORST_SHOWN])}"
+            )
         lines.append(f"Well above their format's usual error: {', '.join(self.flagged_layers) or 'none'}")
         first = "{layer} ({direction}; {primitive} at {source})" if self.first_non_finite else "none"
         lines.append(f"First to go non-finite: {first.format_map(self.first_non_finite or {})}")
-        if self.suggested_overrides:
-            lead = "Try" if self.flagged_layers else "If accuracy falls short, try"
-            lines.append(f"{lead}: policy=st.{self.suggested_policy!r}")
-        if self._unreachable:
-            lines.append(f'No override reaches {", ".join(self._unreachable)}: put it under st.policy_scope("fp32").')
+        return [*lines, self.verdict, *self._advice()]
+
+    def _advice(self) -> list[str]:
+        found = self._found
+        lines = [f"No policy can help the {x['dtype']} at {x['source']}: make it float32." for x in found.casts]
+        if found.policy is not None:
+            lines.append(f"Try: policy=st.{found.policy!r}")
+        elif found.is_inaccurate and not found.casts:
+            lines.append(
+                "No policy was found that mends it. Look for a policy_scope, or run the report with search=True."
+            )
+        if stacks := {row["layer"] for row in self.rows if row["iteration"] is not None} & set(self.flagged_layers):
+            lines.append(f"An override can't name one iteration, so it covers all of {', '.join(sorted(stacks))}.")
+        if found.parameters:
+            lines.append("Create the state again from the float32 parameters: the stored ones have lost those bits.")
+        if unreachable := [layer.name for layer in found.layers if layer.pattern is None]:
+            lines.append(f'No override reaches {", ".join(unreachable)}: put it under st.policy_scope("fp32").')
         return lines
 
 
-def _fewest_bits(tensors: Sequence[Tensor]) -> int:
-    return min(tensor.format.bits for tensor in tensors)
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _WORST_SHOWN} more" if len(names) > _WORST_SHOWN else ""
+    return ", ".join(names[:_WORST_SHOWN]) + more
 
 
-def _next_policy(tensors: Sequence[Tensor]) -> str:
-    """float16 if it is an improvement and has the range; otherwise float32."""
-    fits = all(t.comparison.largest <= t.comparison.typical * _FLOAT16_FULL_PRECISION_RANGE for t in tensors)
-    return "fp16" if fits and _fewest_bits(tensors) == 8 else "fp32"
+def _finite(error: float) -> float | None:
+    return error if math.isfinite(error) else None
 
 
 def _percent(share: float) -> str:

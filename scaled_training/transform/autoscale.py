@@ -32,6 +32,7 @@ class Transform:
     plain_results: bool = False
     observer: Observer = dataclasses.field(default_factory=Observer)
     differentiated: tuple[int, ...] = ()
+    emit: Callable[..., list[Any]] = emit
 
     def __call__(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         if not callable(fn):
@@ -60,7 +61,7 @@ class Transform:
         labels = Labels(program, arguments.leaves, results.leaves, policy, carry=scaled_results)
         plan = make_plan(program, labels, scaled_results)
         self.observer.planned(plan, labels)
-        return results.rebuild(emit(plan, arguments.arrays, results.leaves, self.observer))
+        return results.rebuild(self.emit(plan, labels, arguments.arrays, self.observer))
 
 
 def _call_nested(fn: Callable[..., Any], policy: Policy | None, args: Any, kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """`emit`'s hook for `report`. A training step has this observer, which adds no operation."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,14 @@ class Observer:
 
     def planned(self, plan: Plan, labels: Labels) -> None:
         """A plan is about to be emitted."""
+
+    def counts(self, scan: Step) -> bool:
+        """Whether it tells this loop's iterations apart."""
+        return False
+
+    def iterating(self, index: Any) -> contextlib.AbstractContextManager[Any]:
+        """A loop's body is being emitted. The index is None unless it `counts` the loop."""
+        return contextlib.nullcontext()
 
     def computed(self, step: Step, operands: Sequence[Any], results: Sequence[Any]) -> None:
         """A step has run on these `Value`s."""

@@ -1,7 +1,7 @@
 """The fourth pass: from a plan to JAX operations. `report` is the same pass with an observer."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,24 +14,25 @@ from ...core.markers import refuse_derivative
 from ...core.mesh import varying_axes
 from ...core.paths import Path
 from ...core.scaled_array import ScaledArray
-from ..boundary import Leaf
+from ..label import Labels
 from ..observer import Observer
 from ..plan import Plan
 from ..plan.results import Export, Rounding
-from ..program import Node, Program
+from ..program import Node, Program, Step
 from .operation import Op, Value
 from .rules import rule_for
 
 
-def emit(plan: Plan, arguments: Sequence[Any], results: Sequence[Leaf], observer: Observer) -> list[Any]:
+def emit(plan: Plan, labels: Labels, arguments: Sequence[Any], observer: Observer) -> list[Any]:
     program = plan.program
     for node in dict.fromkeys(x for step in program.all_steps() for x in step.inputs if x.constant is not None):
         node.constant = _guarded(node.constant)
     inputs = [jax.tree.map(_guarded, Value.of(x)) for x in arguments]
-    values = _run(observer, program, dict(zip(program.inputs, inputs, strict=True)))
+    values = run(rule_for, observer, program, dict(zip(program.inputs, inputs, strict=True)))
     pairs = zip(values, program.outputs, strict=True)
     counters = [value.data for value, node in pairs if not node.shape and node.has_type(jnp.integer)]
-    return [_export(x, how, leaf.path, counters) for x, how, leaf in zip(values, plan.exports, results, strict=True)]
+    exports = zip(values, plan.exports, labels.results, strict=True)
+    return [_export(x, how, leaf.path, counters) for x, how, leaf in exports]
 
 
 def _guarded(x: Any) -> Any:
@@ -39,7 +40,7 @@ def _guarded(x: Any) -> Any:
     return refuse_derivative(x) if isinstance(x, jax.core.Tracer) and storage.is_float(x) else x
 
 
-def _run(observer: Observer, program: Program, given: Mapping[Node, Value]) -> list[Value]:
+def run(rules: Callable[[Step], Any], observer: Observer, program: Program, given: Mapping[Node, Value]) -> list[Value]:
     values, widened = dict(given), dict[Node, Value]()
     reads = [step.reads() for step in program.steps]
     last_reader = {node: index for index, nodes in enumerate([*reads, program.outputs]) for node in nodes}
@@ -52,7 +53,7 @@ def _run(observer: Observer, program: Program, given: Mapping[Node, Value]) -> l
         traceback, names = step.eqn.source_info.traceback, outer_names + step.name_stack
         with source_info_util.user_context(traceback, name_stack=names), step.eqn.ctx.manager:
             captured = {node: values[node] for node in reads[index][len(step.inputs) :]}
-            op, rule = Op(step, observer, captured, functools.partial(_run, observer)), rule_for(step)
+            op, rule = Op(step, observer, captured, functools.partial(run, rules, observer)), rules(step)
             if rule is None:
                 widened |= {x: Value(read(x).wide) for x in dict.fromkeys(step.inputs) if x not in widened}
             operands = [read(node) if rule else widened[node] for node in step.inputs]

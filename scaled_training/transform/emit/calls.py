@@ -25,13 +25,17 @@ def _scan(op: Op, *values: Value) -> list[Value]:
     ]
     leaves, treedef = jax.tree.flatten(xs)
 
-    def iterate(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Value]]:
-        sliced = [whole if part is None else part for whole, part in zip(leaves, slices, strict=True)]
-        results = op.call(body, *map(Value, carry), *jax.tree.unflatten(treedef, sliced))
+    def iterate(carry: list[Any], inputs: tuple[list[Any], Any]) -> tuple[list[Any], list[Value]]:
+        sliced = [whole if part is None else part for whole, part in zip(leaves, inputs[0], strict=True)]
+        with op.observer.iterating(inputs[1]):
+            results = op.call(body, *map(Value, carry), *jax.tree.unflatten(treedef, sliced))
         return _wide(results[:carries]), results[carries:]
 
     options = {key: op.params[key] for key in ("length", "reverse", "unroll")}
-    final, ys = lax.scan(iterate, _wide(values[:carries]), [x if x.ndim else None for x in leaves], **options)
+    indices = jnp.arange(options["length"]) if op.observer.counts(op.step) else None
+    final, ys = lax.scan(
+        iterate, _wide(values[:carries]), ([x if x.ndim else None for x in leaves], indices), **options
+    )
     return [*map(Value, final), *ys]
 
 

@@ -31,6 +31,7 @@ class Labels:
     def __init__(self, program: Program, arguments: list[Leaf], results: list[Leaf], policy: Policy, carry: bool):
         flow, given = Flow(program), dict(zip(program.inputs, arguments, strict=True))
         self.flow, self.policy, self.arguments, self.results = flow, policy, arguments, results
+        self.program = program
         self._check_overrides(flow)
         self.gradients = values.find_gradients(flow)
         self.streams = values.find_streams(flow, self.gradients)

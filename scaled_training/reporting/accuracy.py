@@ -1,0 +1,89 @@
+"""How far a function's results are from float32's, and how far its formats alone would put them."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..core.formats import Format
+from ..core.measuring import measure
+from ..core.mesh import unsharded
+from ..transform.label import Labels
+from ..transform.plan import Plan
+from ..transform.plan.formats import Choice
+from ..transform.registry import Family, family_of
+from .emulation import rounds
+from .statistics import reduce_together
+
+# By the least mantissa bits that it takes: the error that one rounding may explain, and that any number may.
+# Healthy models stay under about half of these. An error of 0.45 is a gradient's cosine of 0.9.
+_EXPLAINED = {23: (1e-3, 0.02), 10: (0.02, 0.1), 7: (0.08, 0.25), 2: (0.2, 0.45), 0: (0.5, 0.9)}
+_LEAST_LEAF_LIMIT = 0.2
+
+
+@jax.jit
+def compare(got: Any, want: Any) -> jax.Array:
+    """A unit; in its square, the sums of `(got - want)^2`, `want^2` and `got^2`; and the entries gone non-finite."""
+    got, want = (jnp.atleast_1d(unsharded(jnp.asarray(x, jnp.float32))) for x in (got, want))
+    unit = jnp.where((largest := measure(want)) > 0, largest, 1)
+    is_known, is_finite = jnp.isfinite(want), jnp.isfinite(got)
+    x, y = (jnp.where(is_known & is_finite, each / unit, 0) for each in (got, want))
+    lost = (is_known & ~is_finite).astype(jnp.float32)
+    return jnp.stack([unit, *reduce_together(((x - y) ** 2, y**2, x**2, lost), (jnp.add,) * 4)])
+
+
+def _relative(sums: np.ndarray) -> float:
+    error, wanted, _, lost = sums
+    return math.inf if lost or (error and not wanted) else math.sqrt(error / wanted) if wanted else 0.0
+
+
+class Errors:
+    """Relative L2 errors: of each result, of the gradients as one vector, and of the other results as another."""
+
+    def __init__(self, comparisons: Sequence[Any], is_gradient: Sequence[bool]) -> None:
+        table = np.array(comparisons, np.float64).reshape(-1, 5)
+        sums, chosen = table[:, 1:] * table[:, :1] ** 2, np.array(is_gradient, bool)
+        self.leaves = np.array([_relative(row) for row in sums])
+        self.is_gradient, self.is_zero = chosen, sums[:, 1] == 0
+        self.forward, self.gradient = _relative(sums[~chosen].sum(0)), _relative(sums[chosen].sum(0))
+        error, wanted, got, lost = sums[chosen].sum(0)
+        is_defined = wanted > 0 and not lost and math.isfinite(error)
+        self.cosine = float((wanted + got - error) / (2 * math.sqrt(wanted * got) or math.inf)) if is_defined else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """The largest errors that a plan's formats explain."""
+
+    forward: float
+    gradient: float
+    mantissa_bits: int
+
+    @classmethod
+    def of(cls, plan: Plan, labels: Labels, stored: Iterable[Format] = ()) -> Limits:
+        """Rounding errors add up as the root of their number. At a kink, such as ReLU's, one flips a whole gradient."""
+        steps = list(plan.program.all_steps())
+        narrow = [step for step in steps if rounds(step)]
+        formats = [
+            f for s in narrow for f in ((s.choice.lhs, s.choice.rhs) if isinstance(s.choice, Choice) else [s.choice])
+        ]
+        casts = [x.aval.dtype for step in steps for x in step.outputs if x.has_type(jnp.floating)]
+        bits = min(
+            [f.grid.mantissa_bits for f in (*formats, *stored)] + [jnp.finfo(t).nmant for t in set(casts)] + [23]
+        )
+        one, most = next(limits for least, limits in _EXPLAINED.items() if bits >= least)
+        comparisons = [s for s in labels.flow.steps if family_of(s) in (Family.COMPARES, Family.RANKS)]
+        has_kinks = any(s.name not in ("is_finite", "ne") and s.inputs[0].has_type(jnp.floating) for s in comparisons)
+        repeats = max([step.params["length"] for step in steps if step.name == "scan"], default=1)
+        counts = sum(not step.place.is_backward for step in narrow), len(narrow)
+        forward, gradient = (min(most, one * math.sqrt(max(count * repeats, 1))) for count in counts)
+        return cls(forward, most if has_kinks else gradient, int(bits))
+
+    def of_leaves(self, errors: Errors) -> np.ndarray:
+        return np.maximum(2 * np.where(errors.is_gradient, self.gradient, self.forward), _LEAST_LEAF_LIMIT)

@@ -1,0 +1,126 @@
+"""Observers of an emitted program: one sums up each rounded tensor, and one finds the first non-finite value."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..core.formats import FLOAT32, Format
+from ..core.measuring import any_non_finite
+from ..core.storage import is_float
+from ..transform.emit.operation import Value
+from ..transform.label import Labels
+from ..transform.observer import Observer
+from ..transform.plan import Plan
+from ..transform.plan.draft import KEEP
+from ..transform.program import Step
+from ..transform.registry import Family, family_of
+from .naming import Namer, direction_of, source_line
+from .rows import Tensor
+from .statistics import Comparison, summarize
+
+_DEEPEST_STACK = 128  # a longer loop runs over time or data, and its iterations share their rows
+
+
+class Planned(Observer):
+    plan: Plan
+    labels: Labels
+    layer: Namer
+
+    def planned(self, plan: Plan, labels: Labels) -> None:
+        self.plan, self.labels, self.layer = plan, labels, Namer([leaf.path for leaf in labels.arguments])
+
+
+class Tensors(Planned):
+    compares = True
+
+    def __init__(self) -> None:
+        self.without_rule: collections.Counter[tuple[str, str]] = collections.Counter()
+        self.measurements = 0
+        self._seen: list[dict[int | None, Tensor]] = []  # for each place in the program, by iteration
+        self._iteration: Any = None
+        self._lock = threading.Lock()  # callbacks come from the runtime's threads
+
+    def take(self) -> list[Tensor]:
+        """The tensors that have run since the last call. Those of an untaken branch have not."""
+        tensors = [seen[index] for seen in self._seen for index in sorted(seen, key=lambda index: index or 0)]
+        for seen in self._seen:
+            seen.clear()
+        return tensors
+
+    def counts(self, scan: Step) -> bool:
+        weights, stacks = self.labels.weights, scan.inputs[scan.params["carries"] :]
+        return scan.params["length"] <= _DEEPEST_STACK and any(x in weights or not weights for x in stacks)
+
+    @contextlib.contextmanager
+    def iterating(self, index: Any) -> Iterator[None]:
+        outer, self._iteration = self._iteration, self._iteration if index is None else index
+        yield
+        self._iteration = outer
+
+    def rounded(self, step: Step, role: str, format: Format, parts: Callable[[], tuple[Any, Any, Any]]) -> None:
+        blank, seen = Tensor(self.layer(step), direction_of(step), role, format, Comparison()), dict[Any, Tensor]()
+        self._seen.append(seen)
+        exact, rounded, scales = parts()
+        size = jnp.size(exact)
+
+        def record(iteration: Any, summary: Any) -> None:
+            index = None if iteration is None else int(iteration)
+            with self._lock:
+                tensor = seen.setdefault(index, dataclasses.replace(blank, comparison=Comparison(), iteration=index))
+                tensor.comparison.add(size, *jax.tree.map(np.asarray, summary))
+
+        if size:
+            jax.debug.callback(record, self._iteration, summarize(exact, rounded, scales, np.float32(format.largest)))
+
+    def multiplied(self, step: Step, parts: Callable[[], tuple[Any, Any]]) -> None:
+        self.rounded(step, "product", FLOAT32, lambda: (*parts(), np.float32(1)))
+
+    def measured(self, step: Step) -> None:
+        self.measurements += 1
+
+    def lacked_rule(self, step: Step) -> None:
+        self.without_rule[step.name, source_line(step)] += 1
+
+
+class FirstNonFinite(Planned):
+    """Looks at every step, so it runs only when something is known to be wrong."""
+
+    def __init__(self) -> None:
+        self.found: dict[int, dict[str, str]] = {}
+        self._steps = 0
+
+    def computed(self, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
+        outputs = [x.wide for x in results if is_float(x.data)]
+        if not outputs or step.programs or step.name == KEEP:
+            return
+        # A mask's -inf is meant. It is trouble when it appears unasked, reaches a matmul, or turns into NaN.
+        is_trouble = any_non_finite(outputs)
+        if family_of(step) is not Family.BILINEAR:
+            inputs = [
+                jnp.asarray(x.wide)
+                for x, node in zip(operands, step.inputs, strict=True)
+                if node.has_type(jnp.floating)
+            ]
+            is_trouble &= ~any_non_finite(inputs) | jnp.array([jnp.isnan(x).any() for x in outputs]).any()
+        self._steps += 1
+        place = {
+            "layer": self.layer(step).name,
+            "direction": direction_of(step),
+            "primitive": step.name,
+            "source": source_line(step),
+        }
+        jax.debug.callback(functools.partial(self._record, self._steps, place), is_trouble)
+
+    def _record(self, order: int, place: dict[str, str], is_trouble: Any) -> None:
+        if np.any(is_trouble):
+            self.found[order] = place
