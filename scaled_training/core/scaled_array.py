@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import serialization
 
-from . import scaling
+from . import leafwise, noise, rounding, scaling
 from .formats import Format
 from .layout import Layout
+from .leafwise import Caller
 from .markers import refuse_derivative
 
 
@@ -57,9 +58,15 @@ class ScaledArray:
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         return [(jax.tree_util.GetAttrKey(name), part) for name, part in self.parts().items()], self.layout
 
+    def tree_flatten(self) -> tuple[Any, Any]:
+        caller = leafwise.caller()
+        if caller in (Caller.REDUCTION, Caller.ARITHMETIC) and all(map(_is_array, self.parts().values())):
+            return [widened(self)], _Widened(self if caller is Caller.ARITHMETIC else None)
+        return tuple(self.parts().values()), _Mapped(self) if caller is Caller.MAP else self.layout
+
     @classmethod
-    def tree_unflatten(cls, layout: Any, children: Any) -> ScaledArray:
-        return cls.of(layout, *children)
+    def tree_unflatten(cls, layout: Any, children: Any) -> Any:
+        return cls.of(layout, *children) if type(layout) is Layout else layout.rebuild(*children)
 
     @property
     def block_size(self) -> Any:
@@ -132,6 +139,56 @@ class ScaledArray:
     __getitem__: Callable[..., jax.Array]
 
 
+class _Mapped:
+    """A layout that remembers its array, for as long as one `jax.tree.map` takes."""
+
+    def __init__(self, old: ScaledArray) -> None:
+        self.old = old
+
+    def __eq__(self, other: object) -> bool:
+        return self.old.layout == (other.old.layout if isinstance(other, _Mapped) else other)
+
+    def __hash__(self) -> int:
+        return hash(self.old.layout)
+
+    def __repr__(self) -> str:
+        return repr(self.old.layout)
+
+    def rebuild(self, *parts: Any) -> ScaledArray:
+        """If the scale is spoiled, reading the array raises. In a trace, where that isn't known yet, it reads as NaN."""
+        new = ScaledArray.of(self.old.layout, *parts)
+        is_alike = _is_array(new.data) and _is_array(self.old.data) and new.data.shape == self.old.data.shape
+        spoiled = is_alike and leafwise.is_spoiled(self.old.scale, new.scale)
+        if isinstance(spoiled, jax.core.Tracer):
+            new.scale = jnp.where(spoiled, np.nan, new.scale)
+        elif spoiled:
+            new.layout = new.layout._replace(spoiled=True)
+        return new
+
+
+class _Widened:
+    """Stands for the layout while Optax works on the true values. A tree that it returns is held as `old` was."""
+
+    def __init__(self, old: ScaledArray | None) -> None:
+        self.old = old
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Widened)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def rebuild(self, x: jax.Array) -> Any:
+        if self.old is None:
+            return x
+        seed = noise.step_seed(jnp.sum(rounding.bits_of(x.astype(jnp.float32)), dtype=jnp.int32))
+        return ScaledArray.of(self.old.layout, *scaling.narrow(x, self.old.format, seed=seed))
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | np.generic)
+
+
 def _is_readable(x: Any) -> bool:
     if isinstance(x, jax.core.Tracer):
         return False
@@ -140,6 +197,11 @@ def _is_readable(x: Any) -> bool:
 
 def checked_parts(x: ScaledArray) -> tuple[jax.Array, ...]:
     """The data and scales as JAX arrays, once they are known to fit each other."""
+    if x.layout.spoiled:
+        raise ValueError(
+            "This ScaledArray came from arithmetic in jax.tree.map, which treats its data and its scale as separate "
+            "leaves, so its values are wrong. Use st.tree.map, or call st.asarray first."
+        )
     data, scale, *outer = map(jnp.asarray, x.parts().values())
     format = x.layout.format(data)
     if format.bits == 4 and (data.dtype != np.uint8 or x.layout.named_format is None):

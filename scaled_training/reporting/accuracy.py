@@ -12,14 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core.formats import Format
-from ..core.measuring import measure
 from ..core.mesh import unsharded
 from ..transform.label import Labels
 from ..transform.plan import Plan
 from ..transform.plan.formats import Choice
 from ..transform.registry import Family, family_of
 from .emulation import rounds
-from .statistics import reduce_together
+from .statistics import reduce_together, squares, sum_of_squares
 
 # By the least mantissa bits that it takes: the error that one rounding may explain, and that any number may.
 # Healthy models stay under about half of these. An error of 0.45 is a gradient's cosine of 0.9.
@@ -28,14 +27,13 @@ _LEAST_LEAF_LIMIT = 0.2
 
 
 @jax.jit
-def compare(got: Any, want: Any) -> jax.Array:
-    """A unit; in its square, the sums of `(got - want)^2`, `want^2` and `got^2`; and the entries gone non-finite."""
+def compare(got: Any, want: Any) -> Any:
+    """The entries that have gone non-finite, then the summed `squares` of the difference, of `want` and of `got`."""
     got, want = (jnp.atleast_1d(unsharded(jnp.asarray(x, jnp.float32))) for x in (got, want))
-    unit = jnp.where((largest := measure(want)) > 0, largest, 1)
     is_known, is_finite = jnp.isfinite(want), jnp.isfinite(got)
-    x, y = (jnp.where(is_known & is_finite, each / unit, 0) for each in (got, want))
-    lost = (is_known & ~is_finite).astype(jnp.float32)
-    return jnp.stack([unit, *reduce_together(((x - y) ** 2, y**2, x**2, lost), (jnp.add,) * 4)])
+    x, y = (jnp.where(is_known & is_finite, each, 0) for each in (got, want))
+    parts = ((is_known & ~is_finite).astype(jnp.float32), *squares(x - y), *squares(y), *squares(x))
+    return reduce_together(parts, (jnp.add,) * len(parts))
 
 
 def _relative(sums: np.ndarray) -> float:
@@ -47,8 +45,8 @@ class Errors:
     """Relative L2 errors: of each result, of the gradients as one vector, and of the other results as another."""
 
     def __init__(self, comparisons: Sequence[Any], is_gradient: Sequence[bool]) -> None:
-        table = np.array(comparisons, np.float64).reshape(-1, 5)
-        sums, chosen = table[:, 1:] * table[:, :1] ** 2, np.array(is_gradient, bool)
+        table = [[*(sum_of_squares(sums[i : i + 3]) for i in (0, 3, 6)), lost] for lost, *sums in comparisons]
+        sums, chosen = np.array(table, np.float64).reshape(-1, 4), np.array(is_gradient, bool)
         self.leaves = np.array([_relative(row) for row in sums])
         self.is_gradient, self.is_zero = chosen, sums[:, 1] == 0
         self.forward, self.gradient = _relative(sums[~chosen].sum(0)), _relative(sums[chosen].sum(0))

@@ -16,8 +16,10 @@ import numpy as np
 
 from ..core.formats import FLOAT32, Format
 from ..core.measuring import any_non_finite
+from ..core.mesh import explicit_spec
+from ..core.products import HIGHEST
 from ..core.storage import is_float
-from ..transform.emit.operation import Value
+from ..transform.emit.operation import Op, Value
 from ..transform.label import Labels
 from ..transform.observer import Observer
 from ..transform.plan import Plan
@@ -28,6 +30,7 @@ from .naming import Namer, direction_of, source_line
 from .rows import Tensor
 from .statistics import Comparison, summarize
 
+_MOST_ROWS = 128
 _DEEPEST_STACK = 128  # a longer loop runs over time or data, and its iterations share their rows
 
 
@@ -82,14 +85,31 @@ class Tensors(Planned):
         if size:
             jax.debug.callback(record, self._iteration, summarize(exact, rounded, scales, np.float32(format.largest)))
 
-    def multiplied(self, step: Step, parts: Callable[[], tuple[Any, Any]]) -> None:
-        self.rounded(step, "product", FLOAT32, lambda: (*parts(), np.float32(1)))
+    def multiplied(self, op: Op, operands: Sequence[Value], sizes: Sequence[Any], result: Value) -> None:
+        factors, got = [x.unrounded for x in operands], result.float32
+        if op.step.name == "dot_general" and not any(any(explicit_spec(x)) for x in (*factors, got)):
+            factors, got = _thinned(op.step, factors, got)
+        (want,) = op.bind(*factors, *sizes, precision=HIGHEST, preferred_element_type=np.dtype(np.float32))
+        self.rounded(op.step, "product", FLOAT32, lambda: (want, got, np.float32(1)))
 
     def measured(self, step: Step) -> None:
         self.measurements += 1
 
     def lacked_rule(self, step: Step) -> None:
         self.without_rule[step.name, source_line(step)] += 1
+
+
+def _thinned(step: Step, factors: Sequence[jax.Array], result: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+    """Every few rows and columns of a large matmul, so that its float32 twin takes little time or memory."""
+    contracting, batch = step.params["dimension_numbers"]
+    thinned, strides = [], [1] * len(batch[0])
+    for x, *taken in zip(factors, contracting, batch, strict=True):
+        free = [axis for axis in range(x.ndim) if not any(axis in axes for axes in taken)]
+        own = [-(-n // _MOST_ROWS) | 1 if axis in free else 1 for axis, n in enumerate(x.shape)]
+        thinned.append(jax.lax.slice(x, [0] * x.ndim, x.shape, own))
+        strides += [own[axis] for axis in free]
+    strides = [strides[axis] for axis in step.permutation or range(result.ndim)]
+    return thinned, jax.lax.slice(result, [0] * result.ndim, result.shape, strides)
 
 
 class FirstNonFinite(Planned):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TypeVar
 
@@ -36,6 +37,7 @@ class Findings:
     outputs: list[str]  # the results whose own error is too large
     is_inaccurate: bool
     storage_error: float = 0.0
+    noise: list[str] = dataclasses.field(default_factory=list)  # the results that are zero but for rounding
     layers: list[Layer] = dataclasses.field(default_factory=list)
     parameters: list[Layer] = dataclasses.field(default_factory=list)
     casts: list[dict[str, str]] = dataclasses.field(default_factory=list)
@@ -47,6 +49,10 @@ class Judge:
     def __init__(self, trials: Trials) -> None:
         self._trials, self._seen, self._policy = trials, trials.programs.seen, trials.programs.policy
         self._limits = Limits.of(self._seen.plan, self._seen.labels)
+        labels = self._seen.labels
+        smooth = labels.flow.downstream(labels.program.inputs) | labels.derived | labels.gradients
+        # One example changes a batch's accuracy by any share of it.
+        self._is_stepwise = np.array([node not in smooth for node in trials.programs.nodes], bool)
 
     def _shaken_all(self, size: float) -> np.ndarray:
         return self._trials.shaken(dict.fromkeys(range(len(self._seen.labels.arguments)), size)).leaves
@@ -65,7 +71,7 @@ class Judge:
         allowed = limits.of_leaves(errors)
         if np.any(errors.leaves > _MARGIN * allowed):
             allowed = np.where(self._is_noise, np.inf, np.maximum(allowed, 4 * self._touchiness if excusing else 0))
-        return np.minimum(errors.leaves, 1e30) / allowed
+        return np.where(self._is_stepwise, 0, np.minimum(errors.leaves, 1e30) / allowed)
 
     def _excess(self, errors: Errors, limits: Limits, excusing: bool = True) -> float:
         """The largest ratio of an error to its limit."""
@@ -83,6 +89,8 @@ class Judge:
             name for name, excess in zip(names, self._leaf_excess(errors, self._limits), strict=True) if excess > 1
         ]
         found = Findings(self._limits, outputs, self._excess(errors, self._limits) > 1)
+        if np.any(errors.leaves > _MARGIN * self._limits.of_leaves(errors)):
+            found.noise = list(itertools.compress(names, self._is_noise))
         alarming = sorted((row for row in rows if row.is_alarming), key=lambda row: -row.error)
         culprits = self._culprits() if found.is_inaccurate and search else []
         found.casts = [self._described(cast) for cast in culprits if isinstance(cast, Cast)]

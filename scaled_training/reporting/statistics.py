@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jax import lax
 
 from ..core.mesh import unsharded
 
+_UNITS = (2.0**-80, 1.0, 2.0**80)
 _SAMPLE = 1024  # entries, for medians and typical magnitudes
 
 
@@ -23,14 +25,23 @@ def summarize(exact: Any, rounded: Any, scales: Any, largest: Any) -> tuple[Any,
     x, y, scales = (jnp.atleast_1d(unsharded(jnp.asarray(each, jnp.float32))) for each in (exact, rounded, scales))
     stride = next(n for n in itertools.count(-(-x.size // _SAMPLE)) if math.gcd(n, x.size) == 1)
     sample, top = jnp.stack([x.ravel()[::stride], y.ravel()[::stride]]), jnp.max(scales)
-    unit = jnp.max(jnp.abs(sample), where=jnp.isfinite(sample), initial=0)  # keeps the squares within float32's range
-    unit = jnp.where(unit > 0, unit, 1)
     finite = jnp.isfinite(x) & jnp.isfinite(y)
     magnitude, error = (jnp.where(finite, jnp.abs(each), 0) for each in (x, y - x))
     counted = ((magnitude > 0) & (y == 0), magnitude > largest * top, ~finite)
-    sums = (*(each.astype(jnp.int32) for each in counted), (magnitude / unit) ** 2, (error / unit) ** 2)
-    parts = (*sums, magnitude, jnp.where(magnitude > 0, magnitude, np.inf))
-    return reduce_together(parts, (*[jnp.add] * 5, jnp.maximum, jnp.minimum)), unit, sample, jnp.min(scales), top
+    parts = (*(each.astype(jnp.int32) for each in counted), *squares(magnitude), *squares(error), magnitude)
+    operations = (*[jnp.add] * (len(parts) - 1), jnp.maximum, jnp.minimum)
+    totals = reduce_together((*parts, jnp.where(magnitude > 0, magnitude, np.inf)), operations)
+    return totals, sample, jnp.min(scales), top
+
+
+def squares(x: jax.Array) -> list[jax.Array]:
+    """In three units, of which one keeps their sum within float32's range."""
+    return [(x * np.float32(1 / unit)) ** 2 for unit in _UNITS]
+
+
+def sum_of_squares(sums: Sequence[Any]) -> float:
+    """From the sums of `squares`. The smallest unit that didn't overflow is the most accurate."""
+    return next((float(x) * unit**2 for x, unit in zip(sums, _UNITS, strict=True) if np.isfinite(x)), math.inf)
 
 
 def reduce_together(arrays: tuple[Any, ...], operations: tuple[Any, ...]) -> Any:
@@ -64,8 +75,8 @@ class Comparison:
     _squared_error: float = 0.0
     _median_errors: list[float] = dataclasses.field(default_factory=list)
 
-    def add(self, entries: int, totals: Any, unit: Any, sample: Any, smallest_scale: Any, largest_scale: Any) -> None:
-        underflowed, saturated, non_finite, squares, squared_error, largest, smallest = (x.item() for x in totals)
+    def add(self, entries: int, totals: Any, sample: Any, smallest_scale: Any, largest_scale: Any) -> None:
+        underflowed, saturated, non_finite, *sums, largest, smallest = (x.item() for x in totals)
         self.entries += entries
         self.underflowed += underflowed
         self.saturated += saturated
@@ -74,9 +85,8 @@ class Comparison:
         if np.isfinite(largest_scale):
             self.largest_scale = max(self.largest_scale, float(largest_scale))
             self.smallest_scale = min(self.smallest_scale, float(smallest_scale))
-        if math.isfinite(squares + squared_error):
-            self._squares += squares * float(unit) ** 2
-            self._squared_error += squared_error * float(unit) ** 2
+        self._squares += sum_of_squares(sums[:3])
+        self._squared_error += sum_of_squares(sums[3:])
         x, y = sample[:, np.isfinite(sample).all(0) & (sample[0] != 0)].astype(np.float64)
         if x.size:
             self._nonzero += x.size

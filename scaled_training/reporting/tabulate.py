@@ -138,7 +138,7 @@ class Report:
             firsts = (next(r for r in self._ranked if r["layer"] == name) for name in self.worst_layers[:_WORST_SHOWN])
             lines.append("Worst layers: " + ", ".join(f"{label_of(row)} ({_percent(row['error'])})" for row in firsts))
         if len(self.errors) > 1:
-            worst = sorted(self.errors, key=lambda name: (name not in self.flagged_outputs, -self.errors[name]))
+            worst = sorted(self.errors, key=lambda name: (name in self._found.noise, -self.errors[name]))
             lines.append(
                 f"Worst results: {', '.join(f'{x} ({_percent(self.errors[x])})' for x in worst[:_WORST_SHOWN])}"
             )

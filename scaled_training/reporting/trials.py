@@ -16,6 +16,7 @@ from ..core.policy import Policy
 from ..core.storage import asarray, is_array, is_float
 from ..transform.autoscale import Transform
 from ..transform.emit import emit
+from ..transform.program import Node
 from . import emulation
 from .accuracy import Errors, compare
 from .emulation import Suspect
@@ -70,11 +71,13 @@ class Programs:
 
         return jax.jit(run)
 
+    @property
+    def nodes(self) -> list[Node]:
+        """Those of the float results, once `observed` has run."""
+        return [self.seen.labels.program.outputs[index] for index in self._positions]
+
     def errors(self, comparisons: Sequence[Any]) -> Errors:
-        labels = self.seen.labels
-        return Errors(
-            jax.device_get(comparisons), [labels.program.outputs[i] in labels.gradients for i in self._positions]
-        )
+        return Errors(jax.device_get(comparisons), [node in self.seen.labels.gradients for node in self.nodes])
 
 
 class Trials:

@@ -30,8 +30,8 @@ class Observer:
     def rounded(self, step: Step, role: str, format: Format, parts: Callable[[], tuple[Any, Any, Any]]) -> None:
         """A tensor has been rounded. `parts()` gives its values before and after, and its scale or scales."""
 
-    def multiplied(self, step: Step, parts: Callable[[], tuple[Any, Any]]) -> None:
-        """A matmul has run on rounded operands. `parts()` gives its result on the unrounded ones, and its own."""
+    def multiplied(self, op: Any, operands: Sequence[Any], sizes: Sequence[Any], result: Any) -> None:
+        """A product's `Op` has run on these rounded `Value`s, and on any group sizes."""
 
     def measured(self, step: Step) -> None:
         """A tensor's maximum has been measured."""

@@ -50,6 +50,10 @@ class Value:
     def has_scalar_scales(self) -> bool:
         return self.scales is not None and not any(scale.ndim for scale in self.scales) and not self.layout.named_format
 
+    @property
+    def unrounded(self) -> jax.Array:
+        return self.float32 if self.exact is None else self.exact
+
     def holding(self, data: Any) -> Value:
         return Value(data, self.scales, self.layout)
 

@@ -44,15 +44,13 @@ def multiply(op: Op, a: Value, b: Value, *groups: Value) -> list[Value]:
     elif is_convolution and not op.step.place.is_backward:  # or a CPU keeps the float32 original
         result = result.holding(scheduling.pinned(result.data))
 
-    avals: list[Any] = [var.aval for var in op.step.eqn.invars[:2]]
-    exact = (_as_rounded(x)[0].astype(aval.dtype) for x, aval in zip(operands, avals, strict=True))
-    op.observer.multiplied(op.step, lambda: (op.bind(*exact, *sizes)[0], result.wide))
+    op.observer.multiplied(op, operands, sizes, result)
     traced = op.step.outputs[0].aval.dtype
     return [result if traced == jnp.float32 else Value(result.wide.astype(traced))]
 
 
 def _as_rounded(x: Value) -> tuple[jax.Array, Any, Any]:
-    return jnp.asarray(x.wide if x.exact is None else x.exact), x.wide, math.prod(x.scales or [1.0])
+    return x.unrounded, x.wide, math.prod(x.scales or [1.0])
 
 
 def _product(op: Op, sizes: list[Any], a: jax.Array, b: jax.Array, dtype: Any, precision: Any = None) -> jax.Array:
