@@ -20,7 +20,7 @@ _MAX_LINES_BEFORE_DATA = 20
 _CHUNK_VALUES = 2**20
 _DELIMITERS = ";|\t, "  # By preference: a comma may be a decimal mark, and a space may be padding.
 _LABEL_NAMES = {"label", "labels", "class", "target", "digit", "y"}
-_INDEX_NAME = re.compile(r"|unnamed: 0|index|(?!label|class|target|categ).*id")
+_INDEX_NAME = re.compile(r"|unnamed: 0|index|(?!label|class|target|digit|categ).*id")
 _MAYBE_THOUSANDS = re.compile(r"\W*[1-9][0-9]{0,2}([.,])[0-9]{3}\W*")
 _ASK = "Which column holds the labels? Give its name or number: --config.label_column=COLUMN"
 
@@ -58,7 +58,10 @@ def read_csv(path: Path, split: str, options: Options) -> Split:
     is_named = options.label_column or header[columns[0]] in _LABEL_NAMES
     if split == "train" and not is_named and len(set(labels)) == len(labels) > 10:
         raise UserError(f"{path}: no two rows share a label in column {columns[0] + 1}. {_ASK}")
-    return Split.of(np.concatenate(images), np.array(labels), path, path)
+    pixels = np.concatenate(images)
+    if len(pixels) > 3 and pixels[-1].any() and np.allclose(pixels[:-1].sum(axis=0, dtype=float), pixels[-1], 1e-4):
+        raise UserError(f"{path}: the last row is the total of the others, and not an image. Remove it.")
+    return Split.of(pixels, np.array(labels), path, path)
 
 
 def _lines(text: io.TextIOWrapper, path: Path) -> Iterator[tuple[int, str]]:
@@ -130,10 +133,11 @@ def _columns(names: Sequence[str], values: np.ndarray, wanted: str, path: Path) 
     if not pixels and found != [0] and _INDEX_NAME.fullmatch(names[0]) and _is_square(len(names) - 2):
         others.remove(0)
     if not found and not wanted:
-        found = [column for column in others if not _INDEX_NAME.fullmatch(names[column])] if pixels else others[:1]
-        if len(found) > 1:  # Labels are numbers, and unlike identifiers they repeat.
-            found = [c for c in found if np.isfinite(values[:, c]).all() and len(set(values[:, c])) < len(values)]
-        found = found if len(found) == 1 else others * (len(others) == 1)
+        found = [column for column in others if not _INDEX_NAME.fullmatch(names[column])] if pixels else []
+        found = found or others[:1]
+        for fits in (lambda x: np.mean(x == np.floor(x)) > 0.5, lambda x: len(set(x)) < len(x)):  # Whole; repeated.
+            found = [column for column in found if len(found) == 1 or fits(values[:, column])]
+        found = found if len(found) == 1 else []
     if not found:
         listed = ", ".join(f"{column + 1} ({names[column]})" for column in others[:6])
         raise UserError(f"{path} has {f'no column {wanted}, but ' * bool(wanted)}the columns {listed}. {_ASK}")
@@ -149,7 +153,7 @@ def _check_rows(rows: Sequence[Row], values: np.ndarray, columns: Sequence[int],
     for (number, cells), finite, last in zip(rows, np.isfinite(values), itertools.repeat(max(columns)), strict=False):
         if not last < len(cells) <= width:
             raise UserError(
-                f"{path}, line {number}: {len(cells)} values, where the first row has {width}. The file is truncated, "
+                f"{path}, line {number}: its width is {len(cells)}, not {width} values. The file is truncated, "
                 "a row ends in empty cells, or one of those rows is not an image: mend or remove it."
             )
         if not finite.all():
