@@ -2,7 +2,9 @@
 
 import argparse
 import ast
+import atexit
 import contextlib
+import gc
 import sys
 import traceback
 from collections.abc import Sequence
@@ -17,7 +19,7 @@ from .config import config_of, field_type, load_config_file, override, shipped_c
 from .devices import say
 from .errors import Diverged, Interrupted, UserError
 from .files import to_json
-from .launch import join_processes, keep_compiled_programs
+from .launch import join_processes, keep_compiled_programs, reuse_freed_memory
 from .records import record
 
 _FIELD = "--config."
@@ -59,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Exits with 1 if a run diverged or failed, 2 for bad input, 3 for a crash, and 128 plus the number of a signal."""
+    atexit.register(gc.freeze)  # Or Python spends a second searching JAX's objects for cycles as it exits.
     try:
         _run(list(sys.argv[1:] if argv is None else argv))
     except UserError as error:
@@ -98,6 +101,7 @@ def _run(argv: list[str]) -> None:
 
     # Before the config file, which may start JAX.
     keep_compiled_programs()
+    reuse_freed_memory()
     join_processes(args.distributed, args.coordinator, args.num_processes, args.process_id)
     if uses_model:
         say(_use_model(args, fields))

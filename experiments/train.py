@@ -8,17 +8,16 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-import scaled_training as st
-
 from . import plots
 from .buckets import Mirror, as_path, mirrored
 from .checkpoints import Checkpoints, replace_from, restore
 from .config import check_config, task_class
 from .devices import Devices, on_primary, say
 from .errors import Diverged, UserError, explaining_memory
-from .files import replacing, write_json, write_text
+from .files import write_json
 from .loop import Loop, Progress
 from .records import record
+from .reports import Reports
 from .state import abstract_state, create_state
 from .steps import Steps
 from .task import Task
@@ -88,10 +87,11 @@ def _train(config: ConfigDict, mirror: Mirror, devices: Devices) -> dict[str, An
     say(overview(loop.state))
     say(f"Training to step {task.total_steps} under {_policy_name(task)}, on {_describe(devices)}.")
 
+    reports = Reports(steps, mirror.local / "report")
     if loop.progress.step == 0 and task.total_steps > 0:
-        _write_report(steps, loop, mirror.local / "report" / "start")
+        reports.write("start", loop.state, 0)
     finite = loop.run(mirror)
-    _write_report(steps, loop, mirror.local / "report" / ("end" if finite else "diverged"))
+    reports.write("end" if finite else "diverged", loop.state, loop.progress.step)
 
     summary = {
         "format_version": FORMAT_VERSION,
@@ -149,31 +149,6 @@ def _check_continues(task: Task, workdir: Path, manifest: Mapping[str, Any] | No
     unscored = manifest["step"] == task.total_steps != manifest["progress"]["evaluated_step"]
     if reached > task.total_steps or unscored:
         raise changed_config(workdir, changes, f"that is at step {reached}, and can only get longer")
-
-
-def _write_report(steps: Steps, loop: Loop, stem: Path) -> None:
-    """An account of the numerics of one forward and backward pass, on one device's part of the latest batch.
-
-    It runs on that device alone: sending tensors to the host would stall the others in their collectives.
-    """
-    task = steps.task
-    if task.policy is None or not task.config.report:
-        return
-    step = max(loop.progress.step - 1, 0)
-    rows = steps.micro_batch_size // steps.devices.count
-    batch = {name: array[:rows] for name, array in task.train_batch(step).items()}
-    params, variables = steps.devices.to_local_device((loop.state.train.params, loop.state.variables))
-    make_report = st.report(jax.value_and_grad(task.loss, has_aux=True), policy=task.policy)
-
-    def write() -> None:
-        report = make_report(params, variables, batch, steps.keys(step)[0])
-        stem.parent.mkdir(exist_ok=True)
-        write_text(stem.with_suffix(".txt"), f"{report}\n")
-        write_json(stem.with_suffix(".json"), report.to_dict())
-        with replacing(stem.with_suffix(".png")) as temporary:
-            report.plot(temporary)
-
-    on_primary(write)
 
 
 def _policy_name(task: Task) -> str:

@@ -46,7 +46,7 @@ def locked(workdir: Path) -> Iterator[None]:
         on_primary(lambda: check_writable(workdir))
         yield
         return
-    lock = filelock.FileLock(workdir / ".lock", blocking=False)
+    lock = filelock.FileLock(workdir / ".lock", timeout=0)
 
     def acquire() -> None:
         check_writable(workdir)

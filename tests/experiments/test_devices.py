@@ -70,20 +70,23 @@ def test_a_checkpoint_restores_onto_other_devices(tiny, finished, tmp_path):
 
 @pytest.mark.parametrize("sharding", ["data", "fsdp"])
 def test_a_report_runs_on_one_device(tiny, tmp_path, no_plots, monkeypatch, sharding):
-    report, devices = st.report, set()
+    report, devices, made = st.report, set(), []
 
     def watched(fn, policy):
+        made.append(report(fn, policy=policy))
+
         def run(*args):
             devices.update(*(leaf.devices() for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Array)))
             assert len(devices) == 1
             assert len(args[2]["label"]) == 4
-            return report(fn, policy=policy)(*args)
+            return made[0](*args)
 
         return run
 
     monkeypatch.setattr(st, "report", watched)
     tiny.run(tmp_path, devices=4, sharding=sharding, report=True, num_epochs=1)
     assert "Dense_0" in (tmp_path / "report" / "end.txt").read_text()
+    assert len(made) == 1  # The end's report reuses the programs of the start's.
 
 
 def test_two_processes_survive_a_kill(tiny, tmp_path, free_port, compile_cache):

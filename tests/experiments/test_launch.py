@@ -1,5 +1,6 @@
 import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 from scaled_training.experiments import launch
 
@@ -27,6 +28,28 @@ def slurm(tasks, rank=0, node=0, visible="0,1,2,3", on_node=4):
 )
 def test_a_hosts_processes_share_all_its_gpus(environment, expected):
     assert launch.local_device_ids(environment) == expected
+
+
+def test_a_resume_and_another_run_compile_no_step_again(command_line, tiny, tmp_path, monkeypatch, no_plots):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    before = {name: value for name, value in jax.config.values.items() if "cache" in name}
+    jax.config.update("jax_compilation_cache_dir", None)
+    compilation_cache.reset_cache()
+    events, steps = [], []
+    jax.monitoring.register_event_listener(listener := lambda event, **_: events.append(event))
+    try:
+        for workdir, epochs in (("a", 1), ("a", 2), ("b", 1)):
+            events.clear()
+            assert command_line(*tiny.flags(tmp_path / workdir), f"--config.num_epochs={epochs}")[0] == 0
+            steps.append(list((tmp_path / "scaled-training").glob("jit_train_step*-cache")))
+    finally:
+        jax.monitoring.unregister_event_listener(listener)
+        for name, value in before.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+    assert len(steps[0]) == 1
+    assert steps == [steps[0]] * 3
+    assert "/jax/compilation_cache/cache_hits" in events
 
 
 def test_the_slurm_recipe_hands_jax_every_gpu(command_line, monkeypatch):

@@ -45,6 +45,12 @@ def test_every_matmul_and_convolution_has_narrow_operands(cnn):
     assert {operand.aval.dtype for product in products for operand in product.invars} == {jnp.dtype(jnp.float16)}
 
 
+def test_the_verdict_is_accurate(cnn):
+    steps, state = cnn
+    report = st.report(jax.value_and_grad(steps.task.loss, has_aux=True), policy=steps.task.policy, search=False)
+    assert report(state.train.params, state.variables, steps.task.train_batch(0), steps.keys(0)[0]).is_accurate
+
+
 def test_no_primitive_lacks_a_rule(cnn):
     steps, state = cnn
 

@@ -1,7 +1,8 @@
 """Workdirs that a release wrote still open. Never rewrite an archive: add one for each new format.
 
 For each task, format_1.zip holds a finished workdir without its plots, its data, and the parameters that the same
-release had there (`saved`) and after a run twice as long (`continued`).
+release had there (`saved`) and after a run twice as long (`continued`). format_1_adamax.zip holds the
+same for a run whose second moments that release held in 8 bits, and this one holds wider.
 """
 
 import json
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 from flax.traverse_util import flatten_dict
 
@@ -21,9 +23,10 @@ LANGUAGE = {"dataset": "text.txt", "policy": "none", "learning_rate": 0.02, "sch
 SIZES = {"features": 16, "num_heads": 2, "num_layers": 1, "sequence_length": 16, "batch_size": 8}
 
 
-@pytest.fixture(params=["image", "language"])
+@pytest.fixture(params=["image", "adamax", "language"])
 def workdir(request, tmp_path, monkeypatch, no_plots):
-    shutil.unpack_archive(Path(__file__).with_name("format_1.zip"), tmp_path)
+    for archive in Path(__file__).parent.glob("format_1*.zip"):
+        shutil.unpack_archive(archive, tmp_path)
     monkeypatch.chdir(tmp_path)
     return tmp_path / request.param
 
@@ -31,6 +34,8 @@ def workdir(request, tmp_path, monkeypatch, no_plots):
 def run(tiny, workdir, length):
     if workdir.name == "image":
         return tiny.run(workdir, num_epochs=length, **IMAGE)
+    if workdir.name == "adamax":
+        return tiny.run(workdir, num_epochs=length, **IMAGE | {"optimizer": optax.adamax})
     config = load_config("shakespeare", num_steps=4 * length, **LANGUAGE, **SIZES)
     return train_and_evaluate(config, workdir, devices=jax.devices()[:1])
 

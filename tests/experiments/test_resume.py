@@ -44,7 +44,7 @@ def test_checkpoints_stay_narrow(tiny, finished):
 
 def test_kill_at_seeded_moments(tiny, tmp_path):
     """With a checkpoint at every step, some save is under way at almost any moment."""
-    settings = {"checkpoint_every_steps": 1, "keep_checkpoints": 2, "policy": "fp8", "optimizer": "adam"}
+    settings = {"checkpoint_every_steps": 1, "keep_checkpoints": 2, "policy": "fp8_minimal", "optimizer": "adam"}
     workdir, log, moments = tmp_path / "killed", tmp_path / "log", random.Random(16)
     tiny.run(tmp_path / "unbroken", **settings | {"checkpoint_every_steps": 0})
     for _ in range(3):

@@ -110,7 +110,7 @@ class Poisoned(Regression):
         return {"x": self.x[step % 6] * (np.nan if step == 1 or step >= 10 else 1)}
 
 
-def test_a_run_that_stays_nonfinite_stops_with_a_report(tiny, tmp_path):
+def test_a_run_that_stays_nonfinite_stops_with_a_report(tiny, tmp_path, capsys):
     for _ in range(2):  # The second time, from its summary.
         with pytest.raises(Diverged, match=r"(?s)stopped at step 20.*diverged\.txt"):
             tiny.run(tmp_path, task=Poisoned, max_nonfinite_steps=10, report=True)
@@ -118,15 +118,19 @@ def test_a_run_that_stays_nonfinite_stops_with_a_report(tiny, tmp_path):
     assert (summary["status"], summary["skipped_steps"], summary["test_loss"]) == ("diverged", 11, None)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["9"]
     assert tiny.metrics(tmp_path)[-1] == {"step": 20, "train_loss": None, "skipped_steps": 11}
+    assert "See report/diverged.txt" in capsys.readouterr().out
     reports = {path.name for path in (tmp_path / "report").iterdir()}
     assert reports == {f"{when}.{kind}" for when in ("start", "diverged") for kind in ("txt", "json", "png")}
 
 
-def test_reports_at_the_start_and_end_do_not_change_the_run(tiny, finished, tmp_path, no_plots):
+def test_reports_at_the_start_and_end_do_not_change_the_run(tiny, finished, tmp_path, no_plots, capsys):
     tiny.run(tmp_path, report=True)
+    before_training = capsys.readouterr().out.partition("step 6:")[0].splitlines()
+    assert before_training[-1].startswith("Verdict: accurate")
     tiny.assert_same_run(tmp_path, finished)
     start, end = ((tmp_path / "report" / f"{when}.txt").read_text() for when in ("start", "end"))
     assert "Dense_1" in start
+    assert before_training[-1] in start
     assert start != end
     assert not (finished / "report").exists()
 
