@@ -15,10 +15,8 @@ import scaled_training as st
 from scaled_training.core.scaled_array import is_scaled
 
 from .devices import Devices
-from .state import RUN_ONCE, State, abstract_state, create_state, map_frozen
+from .state import State, map_frozen
 from .task import Aux, Batch, PyTree, Task
-
-__all__ = ["RUN_ONCE", "State", "Steps", "abstract_state", "create_state"]
 
 
 class Steps:

@@ -52,7 +52,7 @@ def _top_scale(leaf: Any) -> jax.Array:
 
 @jax.jit
 def _largest(scales: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    return {name: jnp.max(scale.astype(jnp.float32)) for name, scale in scales.items()}
+    return {name: jnp.nanmax(scale.astype(jnp.float32)) for name, scale in scales.items()}
 
 
 def overview(state: State) -> str:

@@ -99,5 +99,6 @@ CONTENDERS: dict[str, Callable[[Model, jax.Array], tuple[Any, Step]]] = {
     "flax-float16": _flax_float16,
     "flax-fp8": _flax_fp8,
     "qwix-fp8": _qwix_fp8,
-    **{policy: functools.partial(_ours, policy) for policy in ("bf16", "fp16", "fp8", "mxfp8")},
+    **{policy: functools.partial(_ours, policy) for policy in st.Policy.presets()},
 }
+USUAL_CONTENDERS = ("flax-bfloat16", "flax-float16", "flax-fp8", "qwix-fp8", "bf16", "fp16", "fp8", "mxfp8")

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from .chunks import map_chunks
+
 _tanh_gelu = functools.partial(nnx.gelu, approximate=True)
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(nnx.gelu, approximate=False),
@@ -20,6 +22,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "swish": nnx.silu,
 }
 INIT_STDDEV = 0.02
+_CHUNK_QUERIES = 512  # In a long context, the scores of all queries would outweigh the rest of a layer.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Context(NamedTuple):
     """Where the tokens of a call stand."""
 
     positions: jax.Array  # (batch or 1, length), counted from the start of each token's document
-    mask: jax.Array  # (batch or 1, 1, length, keys): what each token may attend to
+    mask: jax.Array  # (batch or 1, length, keys): what each token may attend to
     start: jax.Array | int  # the first token's place in the cache
 
 
@@ -100,7 +103,7 @@ class Decoder(nnx.Module):
 
 def _context(positions: jax.Array, start: jax.Array | int, num_keys: int) -> Context:
     distances = start + jnp.arange(positions.shape[-1])[:, None] - jnp.arange(num_keys)
-    return Context(positions, (distances >= 0) & (distances <= positions[:, None, :, None]), start)
+    return Context(positions, (distances >= 0) & (distances <= positions[..., None]), start)
 
 
 def attend(
@@ -116,15 +119,20 @@ def attend(
     if cache is not None:
         cache = jax.lax.dynamic_update_slice_in_dim(cache, jnp.stack([key, value]), context.start, axis=2)
         key, value = cache
-    attended = nnx.dot_product_attention(
-        query,
-        key,
-        value,
-        mask=context.mask,
-        dropout_rng=dropout_key,
-        dropout_rate=0.0 if dropout_key is None else dropout_rate,
-        broadcast_dropout=False,
-    )
+    count = query.shape[1] // _CHUNK_QUERIES
+
+    def attend_chunk(index: jax.Array, query: jax.Array, mask: jax.Array) -> jax.Array:
+        return nnx.dot_product_attention(
+            query,
+            key,
+            value,
+            mask=mask[:, None],
+            dropout_rng=dropout_key if dropout_key is None or count <= 1 else jax.random.fold_in(dropout_key, index),
+            dropout_rate=0.0 if dropout_key is None else dropout_rate,
+            broadcast_dropout=False,
+        )
+
+    attended = map_chunks(attend_chunk, query, context.mask, most=count)
     return attended.reshape(*query.shape[:2], -1), cache
 
 

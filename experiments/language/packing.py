@@ -25,7 +25,7 @@ class PackedCorpus:
     def __init__(self, train: Sequence[Example], validation: Sequence[Example], sequence_length: int) -> None:
         self.sequence_length = sequence_length
         self._examples = [*train, *validation]
-        self._first_held_out = validation[0]
+        self._num_training_examples = len(train)
         self._train, self._validation = (_pack(examples, sequence_length + 1) for examples in (train, validation))
 
     def __str__(self) -> str:
@@ -39,7 +39,7 @@ class PackedCorpus:
         )
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(np.int64(len(self._train)).tobytes())
+        digest = hashlib.sha256(np.int64(self._num_training_examples).tobytes())
         for example in self._examples:
             digest.update(np.int64(len(example.tokens)).tobytes() + b"".join(map(np.ndarray.tobytes, example)))
         return digest.hexdigest()
@@ -49,7 +49,7 @@ class PackedCorpus:
 
     def default_prompt(self) -> np.ndarray:
         """A conversation up to its first reply, or the start of a document."""
-        tokens, is_target = self._first_held_out
+        tokens, is_target = self._examples[self._num_training_examples]
         return tokens[: int(is_target.argmax()) or min(PROMPT_TOKENS, len(tokens) - 1)]
 
     def train_batch(self, step: int, batch_size: int, seed: int) -> dict[str, np.ndarray]:

@@ -1,7 +1,6 @@
 """Next-token prediction, as a task for the training loop."""
 
 import functools
-import json
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,14 +15,16 @@ from ml_collections import ConfigDict
 
 from scaled_training.core.paths import path_of
 
+from ..buckets import absolute, as_path
 from ..config import require
 from ..errors import UserError
 from ..files import write_text
 from ..state import RUN_ONCE, Unread
 from ..task import Aux, Batch, PyTree, Task
-from ..workdir import read_summary
+from ..workdir import read_config, read_summary
 from .dataset import Dataset
 from .decoder import Adapters, Decoder
+from .llama import LlamaArchitecture
 from .loss import row_scores
 from .model import Architecture
 from .sampling import CachedLogits, sample
@@ -53,16 +54,18 @@ class LanguageTask(Task):
         "sample_tokens",
     )
 
+    pretrained: "Pretrained | None" = None
+    tokenizer: Tokenizer
+
     def __init__(self, config: ConfigDict) -> None:
         super().__init__(config)
         dataset = Dataset(config.dataset, config)
         if "pretrained" in config:
-            pretrained = _load_pretrained(config.pretrained)
-            self._set_model(pretrained.tokenizer, pretrained)
+            self._use_pretrained(config.pretrained)
         elif config.init_from:  # Another run's embeddings only make sense with its numbering of the characters.
-            self._set_model(CharacterTokenizer.load(_workdir_of(config.init_from)))
+            self._use_characters(CharacterTokenizer.load(_workdir_of(config.init_from)))
         else:
-            self._set_model(CharacterTokenizer(dataset.text()))
+            self._use_characters(CharacterTokenizer(dataset.text()))
         self._set_data(dataset, config.validation_fraction, config.eval_tokens)
         if self.pretrained:
             self.pretrained.check(self.abstract_params, config.get("export", "float32"))
@@ -78,29 +81,34 @@ class LanguageTask(Task):
         Task.__init__(task, config)
         if "pretrained" in config:
             exported = workdir.resolve() / "model"
-            pretrained = _load_pretrained(str(exported) if (exported / "config.json").exists() else config.pretrained)
-            task._set_model(pretrained.tokenizer, pretrained)
+            task._use_pretrained(str(exported) if (exported / "config.json").exists() else config.pretrained)
         else:
-            task._set_model(CharacterTokenizer.load(workdir))
+            task._use_characters(CharacterTokenizer.load(workdir))
         task.is_chat = (read_summary(workdir) or {}).get("chat", False)
         if dataset is not None:
             task._set_data(Dataset(dataset, config), validation_fraction=1, eval_tokens=0)
         return task
 
-    def _set_model(self, tokenizer: Tokenizer, pretrained: "Pretrained | None" = None) -> None:
-        config = self.config
-        self.tokenizer, self.pretrained = tokenizer, pretrained
-        self.architecture = pretrained.architecture if pretrained else _character_architecture(config, tokenizer)
+    def _use_pretrained(self, name: str) -> None:
+        self.pretrained = _load_pretrained(name)
+        self.tokenizer = self.pretrained.tokenizer
+        self._set_model(self.pretrained.architecture, self.config.get("lora_rank", 0))
+
+    def _use_characters(self, tokenizer: CharacterTokenizer) -> None:
+        self.tokenizer = tokenizer
+        self._set_model(_character_architecture(self.config, tokenizer.vocab_size), lora_rank=0)
+
+    def _set_model(self, architecture: Architecture | LlamaArchitecture, lora_rank: int) -> None:
+        config, self.architecture = self.config, architecture
         if config.sequence_length > self.architecture.max_length:
             raise UserError(
                 f"sequence_length is {config.sequence_length}, but the model has only "
                 f"{self.architecture.max_length} positions. Use that many or fewer."
             )
-        rank = config.get("lora_rank", 0) if pretrained else 0
-        self.adapters = Adapters(rank, config.get("lora_alpha", 32.0)) if rank else None
+        self.adapters = Adapters(lora_rank, config.get("lora_alpha", 32.0)) if lora_rank else None
         self.graphdef, self.abstract_params = nnx.split(nnx.eval_shape(lambda: self._model(jax.random.key(0))))
         if self.adapters:
-            self.frozen = base_patterns(self.abstract_params)
+            self.frozen = _base_patterns(self.abstract_params)
         self.total_steps = config.num_steps
         self.eval_every_steps = config.eval_every_steps
         self.units_per_example = config.sequence_length
@@ -168,7 +176,7 @@ class LanguageTask(Task):
         return self.corpus.validation_batches(batch_size, self._eval_tokens)
 
     def evaluate(self, params: PyTree, variables: None, batch: Batch) -> Mapping[str, jax.Array]:
-        return row_scores(nnx.merge(self.graphdef, params), batch)
+        return row_scores(nnx.merge(self.graphdef, params), batch, accuracy=True)
 
     def derived_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
         loss = metrics["test_loss"]
@@ -196,7 +204,7 @@ class LanguageTask(Task):
         """The prompt and its continuation; or, after training on conversations, the reply to it."""
         prompt = self._encode_prompt(input, "--predict")
         tokens = self._continued(params, prompt, self.config.sample_tokens or _PREDICTED_TOKENS)
-        return self.tokenizer.decode(tokens[len(prompt) :] if self.is_chat else tokens)
+        return self.tokenizer.decode(tokens[len(prompt if self.is_chat else self.tokenizer.start_ids) :])
 
     def _model(self, key: jax.Array) -> Decoder:
         options = {"dropout_rate": self.config.dropout_rate, "remat": self.config.remat, "adapters": self.adapters}
@@ -235,7 +243,7 @@ class LanguageTask(Task):
         return tokens[:-1] if len(tokens) > len(prompt) and tokens[-1] in self.tokenizer.stop_ids else tokens
 
 
-def base_patterns(params: nnx.State) -> tuple[str, ...]:
+def _base_patterns(params: nnx.State) -> tuple[str, ...]:
     """Patterns for every parameter that is not an adapter's."""
     return tuple(sorted({str(path[-1]) for path, x in nnx.to_flat_state(params) if not isinstance(x, nnx.LoRAParam)}))
 
@@ -255,13 +263,13 @@ def _check_fine_tuning(config: ConfigDict) -> None:
     for field in filter(config.__contains__, limits):
         require(config, field, **limits[field])
     if config.get("lora_rank") and config.init_from:
-        path = _workdir_of(config.init_from) / "config.json"
-        source = json.loads(path.read_bytes()) if path.exists() else {}
+        workdir = _workdir_of(config.init_from)
+        source = read_config(workdir) or {}
         # The adapters are merged into `pretrained`, so they must have been trained on it.
         if any(source.get(field) != config.get(field) for field in ("pretrained", "lora_rank", "lora_alpha")):
             raise UserError(
                 "With lora_rank, init_from must be a run with the same pretrained, lora_rank and lora_alpha. To adapt "
-                f"another run's model, pass --config.pretrained={path.with_name('model')} instead."
+                f"another run's model, pass --config.pretrained={workdir / 'model'} instead."
             )
 
 
@@ -278,9 +286,9 @@ def learning_rate_schedule(config: ConfigDict) -> optax.Schedule:
     )
 
 
-def _character_architecture(config: ConfigDict, tokenizer: Tokenizer) -> Architecture:
+def _character_architecture(config: ConfigDict, vocab_size: int) -> Architecture:
     return Architecture(
-        vocab_size=tokenizer.vocab_size,
+        vocab_size=vocab_size,
         max_length=config.sequence_length,
         features=config.features,
         mlp_features=4 * config.features,
@@ -290,8 +298,8 @@ def _character_architecture(config: ConfigDict, tokenizer: Tokenizer) -> Archite
 
 
 def _workdir_of(init_from: str) -> Path:
-    source = Path(init_from).expanduser().resolve()
-    return source.parents[1] if source.parent.name == "checkpoints" else source
+    source = absolute(as_path(init_from))
+    return source.parent.parent if source.parent.name == "checkpoints" else source
 
 
 def _load_pretrained(name: str) -> "Pretrained":

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from scaled_training.experiments.benchmarks import __main__ as command
-from scaled_training.experiments.benchmarks.contenders import CONTENDERS
+from scaled_training.experiments.benchmarks.contenders import USUAL_CONTENDERS
 from scaled_training.experiments.benchmarks.h100.hlo import read_entry
 from scaled_training.experiments.benchmarks.h100.roofline import kernels
 from scaled_training.experiments.benchmarks.workloads import H100_WORKLOADS, MLP, Workload, workloads
@@ -24,7 +24,9 @@ def test_all_contenders_states_fit_on_one_accelerator(name):
     workload = workloads("gpu")[name]
     variables = jax.eval_shape(lambda: workload.model.init(jax.random.key(0), workload.batch()[0]))
     parameters = sum(leaf.size for leaf in jax.tree.leaves(variables))
-    assert 12 * parameters * len(CONTENDERS) < 0.75 * 80e9  # no state outweighs float32's; JAX takes 75% of a card
+    assert (
+        12 * parameters * (1 + len(USUAL_CONTENDERS)) < 0.75 * 80e9
+    )  # no state outweighs float32's; JAX takes 75% of a card
 
 
 # A loop of three turns, each with a kernel that reads one row of a table, and then an FP8 matmul.

@@ -1,6 +1,8 @@
 import json
+from unittest import mock
 
 import huggingface_hub.constants
+import huggingface_hub.errors
 import jax
 import ml_dtypes
 import numpy as np
@@ -173,3 +175,20 @@ def test_text_is_tokenized_by_its_merges_whatever_the_pieces(gpt2, older_files, 
     expected = [gpt2.vocabulary[token] for token in ["he", "ĠĠ", "Ġcat", "Ġthe", "Ġ", "Ã", "©", "Ċ", "<|endoftext|>"]]
     assert tokenizer.encode(text).tolist() == expected
     assert tokenizer.decode(expected) == text
+
+
+@pytest.mark.parametrize(
+    ("cause", "message"),
+    [
+        (huggingface_hub.errors.GatedRepoError, r"(?s)is a gated model.*Access is restricted.*HF_TOKEN"),
+        (huggingface_hub.errors.HfHubHTTPError, r"(?s)didn't supply.*Access is restricted.*No snapshot"),
+    ],
+)
+def test_a_hub_error_keeps_its_cause(monkeypatch, cause, message):
+    def refuse(name, allow_patterns):
+        answer = cause("403 Client Error.\n\nAccess is restricted.", response=mock.Mock(headers={}))
+        raise huggingface_hub.errors.LocalEntryNotFoundError("No snapshot on disk.") from answer
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    with pytest.raises(UserError, match=message):
+        Pretrained("someone/gated")
