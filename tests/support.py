@@ -11,8 +11,7 @@ import scaled_training as st
 
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 PRESETS = st.Policy.presets()
-# The others store as one of these does, or compute as one of these does.
-STORAGE_PRESETS = ("fp32", "bf16", "fp16", "fp8", "fp8_compact", "fp8_minimal")
+# The others compute as `fp8` does.
 COMPUTE_PRESETS = ("fp32", "bf16", "fp16", "fp8", "mxfp8", "fp8_blockwise", "mxfp4", "nvfp4")
 
 
@@ -139,3 +138,16 @@ def classification(model, inputs):
         return optax.softmax_cross_entropy_with_integer_labels(model.apply({"params": params}, inputs), labels).mean()
 
     return params, loss
+
+
+def per_block(x, block):
+    """Each entry's block's largest magnitude. The blocks divide the matrix."""
+    blocks = np.abs(x).reshape(len(x) // block[0], block[0], -1, block[1]).max((1, 3))
+    return np.kron(blocks, np.ones(block, np.float32))
+
+
+def nvfp4(x, block):
+    """A matrix as NVFP4 holds it, by ml_dtypes."""
+    outer = np.abs(x).max() / np.float32(6 * 448)
+    scale = (per_block(x, block) / 6 / outer).astype(E4M3).astype(np.float32) * outer
+    return np.clip(x / scale, -6, 6).astype(jnp.float4_e2m1fn).astype(np.float32) * scale

@@ -1,5 +1,6 @@
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -186,3 +187,31 @@ def test_under_fp8_a_weights_gradient_is_rounded_to_bfloat16():
     got = jax.jit(st.grad(LOSS, policy="fp8"))(PARAMS, X)["hidden"]["kernel"]
     assert got.dtype == jnp.float32 and 1e-2 < l2_error(got, jax.grad(LOSS)(PARAMS, X)["hidden"]["kernel"]) < 0.15
     np.testing.assert_array_equal(got, np.asarray(got).astype(jnp.bfloat16).astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("form", ["explicit", "autoscale"])
+def test_a_model_that_needs_its_16_bit_parameters_sees_them(dtype, form):
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            return x + nn.Dense(8, param_dtype=dtype)(x), None
+
+    model = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=2)()
+    params = jax.jit(model.init)(jax.random.key(0), X.astype(dtype), None)["params"]
+
+    def loss(params):
+        return jnp.mean(model.apply({"params": params}, X.astype(dtype), None)[0].astype(jnp.float32) ** 2)
+
+    def step(state):
+        value, grads = (st.value_and_grad if form == "explicit" else jax.value_and_grad)(loss)(state.params)
+        return state.apply_gradients(grads=grads), value
+
+    start = create("fp16", optax.sgd(1e-4), params)
+    step, state = jax.jit(step if form == "explicit" else st.autoscale(step)).lower(start).compile(), start
+    want, gradient = jax.jit(jax.value_and_grad(loss))(params)
+    assert step(state)[1] == pytest.approx(float(want), rel=0.01)
+    for _ in range(100):  # each step is far below bfloat16's spacing
+        state, _ = step(state)
+    moved = st.tree.map(lambda new, old: (old - new) * 100, state.params, start.params)
+    assert l2_error(moved, jax.tree.map(lambda x: x.astype(jnp.float32), gradient)) < 0.3

@@ -19,7 +19,7 @@ from .scheduling import kept_rounded
 
 EXPONENT_MASK = 0x7F800000
 MANTISSA_BITS = 23
-# The full correction overshoots when a long decay ends: Adam's steps are then 0.90 of float32's, and 0.94 with this.
+# In 8 bits the full correction overshoots as a long decay ends: Adam's steps are 0.90 of float32's, and 0.94 with this.
 _CORRECTION = 0.85
 
 
@@ -73,7 +73,9 @@ def round_stochastic(x: jax.Array, format: Format, noise: jax.Array) -> jax.Arra
     spacing = _spacing(x, format)
     steps = x * reciprocal(spacing)
     below = jnp.floor(steps)
-    chance = steps - below if format.signed or format.bits > 8 else _for_divisors(steps - below, 1 / (below + 1))
+    chance = (
+        steps - below if format.signed or format.bits > 8 else _for_divisors(steps - below, _CORRECTION / (below + 1))
+    )
     return jnp.where(_happens(chance, noise), below + 1, below) * spacing
 
 
@@ -88,7 +90,7 @@ def _for_divisors(fraction: jax.Array, gap: jax.Array | float) -> jax.Array:
     Adam divides by it, so unbiased noise would lengthen the steps. With this chance a small rise is unbiased, and a
     small fall is unbiased in the reciprocal. That cancels the effect while the moment hovers, and while it decays.
     """
-    return fraction + fraction * fraction * (1 - fraction) * gap * _CORRECTION
+    return fraction + fraction * fraction * (1 - fraction) * gap
 
 
 def _logarithmic_code(x: jax.Array, format: Format, noise: jax.Array | None) -> jax.Array:
@@ -157,7 +159,7 @@ def decode_as(data: jax.Array, format: Format, padding: int = 0) -> jax.Array:
 def decode(data: jax.Array) -> jax.Array:
     """Data whose type says how to read it, as float32."""
     if data.dtype not in (E4M3.dtype, E5M2.dtype):
-        return data.astype(jnp.float32)
+        return jnp.asarray(data).astype(jnp.float32)
     return lax.platform_dependent(data, cpu=_decode_bits, default=lambda data: data.astype(jnp.float32))
 
 

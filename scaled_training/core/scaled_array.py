@@ -155,7 +155,7 @@ class _Mapped:
         return repr(self.old.layout)
 
     def rebuild(self, *parts: Any) -> ScaledArray:
-        """If the scale is spoiled, reading the array raises. In a trace, where that isn't known yet, it reads as NaN."""
+        """With a spoiled scale, reading the array raises. In a trace that isn't known yet, so it reads as NaN."""
         new = ScaledArray.of(self.old.layout, *parts)
         is_alike = _is_array(new.data) and _is_array(self.old.data) and new.data.shape == self.old.data.shape
         spoiled = is_alike and leafwise.is_spoiled(self.old.scale, new.scale)

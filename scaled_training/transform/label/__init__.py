@@ -24,7 +24,9 @@ class Role:
     parameter: Path
     module: Path
     need: Need = Need.NOTHING  # for a product, what it or its forward twin feeds
-    gives_weight_gradient: bool = False
+    gives_weight_gradient: bool = False  # or that of any differentiated argument
+    weight: Node | None = None  # a product's factor that is its layer's weight
+    sums_over_examples: bool = False  # whether it gives the gradient of that weight
 
 
 class Labels:
@@ -47,19 +49,24 @@ class Labels:
         self.needs = Needs(flow, fed_back, self.gradients)
         self._owners = Owners(flow, given, dict(zip(program.outputs, results, strict=True)))
         self.weights = self._owners.leaves
-        self._has_no_parameter = not any(leaf.is_parameter for leaf in arguments)
 
     def roles(self, step: Step) -> list[Role]:
         """One role, unless a backward product has several possible twins."""
         if not is_product(step):
             return [self._role(step, step)]
         twins, own = self._owners.twins.get(step, []), self._need(step)
-        roles = [self._role(step, t.step, max(self._need(t.step), own), t.operand in self.weights) for t in twins]
-        return roles or [self._role(step, step, own)]
+        roles = []
+        for twin in twins:
+            is_for_weight = twin.operand is self._weight_of(twin.step)
+            role = self._role(step, twin.step, max(self._need(twin.step), own), twin.operand in self.weights)
+            weight = None if is_for_weight else self._weight_of(step)
+            roles.append(dataclasses.replace(role, weight=weight, sums_over_examples=is_for_weight))
+        return roles or [dataclasses.replace(self._role(step, step, own), weight=self._weight_of(step))]
 
-    def is_weight(self, node: Node) -> bool:
-        """Whether it is a version of a declared parameter, or where none is declared, of a named argument."""
-        return node in self.weights and (self._has_no_parameter or any(x.is_parameter for x in self.weights[node]))
+    def _weight_of(self, product: Step) -> Node | None:
+        """Where both factors are arguments: a declared parameter, then a named one, then the right-hand one."""
+        factors = [node for node in reversed(product.factors) if node in self.weights]
+        return max(factors, key=lambda x: max((y.is_parameter, bool(y.path)) for y in self.weights[x]), default=None)
 
     def _need(self, product: Step) -> Need:
         return max(map(self.needs.of, self._owners.copies.get(product, [product])))

@@ -50,7 +50,7 @@ def _choose(step: Step, labels: Labels, role: Role) -> Choice:
     # An error in an angle is amplified. One in its gradient is not.
     if (need is Need.ANGLE and step.place.is_backward) or (need is Need.PROBABILITIES and role.parameter):
         need = Need.NOTHING
-    lhs, rhs = (_operand_format(x, labels, policy) for x in step.factors)
+    lhs, rhs = (_operand_format(x, labels, role) for x in step.factors)
     if lhs.dtype == rhs.dtype == E5M2.dtype:  # no accelerator multiplies E5M2 by E5M2
         rhs = Format(E4M3.dtype, rhs.block_size)
     reason = role.chosen_by or "policy"
@@ -68,11 +68,11 @@ def _choose(step: Step, labels: Labels, role: Role) -> Choice:
         result = BFLOAT16 if is_fine_enough and not step.outputs[0].has_type(jnp.float16) else FLOAT32
     waits = min(1, 0, key=lambda i: (step.inputs[i] in labels.gradients, step.inputs[i] not in labels.weights))
     stochastic = tuple(policy.stochastic_gradients and x in labels.gradients for x in step.factors)
-    mixed = policy.hadamard_size if role.gives_weight_gradient else 0
+    mixed = policy.hadamard_size if role.sums_over_examples else 0
     return Choice(lhs, rhs, result, reason, need, role.gives_weight_gradient, waits, stochastic, mixed)
 
 
-def _operand_format(node: Node, labels: Labels, policy: Policy) -> Format:
+def _operand_format(node: Node, labels: Labels, role: Role) -> Format:
     if node in labels.gradients:
-        return policy.gradient_operands
-    return (labels.is_weight(node) and policy.weight_operands) or policy.operands
+        return role.policy.gradient_operands
+    return (node is role.weight and role.policy.weight_operands) or role.policy.operands
