@@ -13,27 +13,45 @@ import numpy as np
 
 from ..core.formats import Format
 from ..core.mesh import unsharded
+from ..core.noise import noise_bits
 from ..transform.label import Labels
 from ..transform.plan import Plan
 from ..transform.plan.formats import Choice
 from ..transform.registry import Family, family_of
 from .emulation import rounds
-from .statistics import reduce_together, squares, sum_of_squares
+from .statistics import reduce_together
 
 # By the least mantissa bits that it takes: the error that one rounding may explain, and that any number may.
 # Healthy models stay under about half of these. An error of 0.45 is a gradient's cosine of 0.9.
 _EXPLAINED = {23: (1e-3, 0.02), 10: (0.02, 0.1), 7: (0.08, 0.25), 2: (0.2, 0.45), 0: (0.5, 0.9)}
 _LEAST_LEAF_LIMIT = 0.2
+_SKETCH = 65521  # a prime, so that no row or column falls into a few sums
 
 
 @jax.jit
-def compare(got: Any, want: Any) -> Any:
-    """The entries that have gone non-finite, then the summed `squares` of the difference, of `want` and of `got`."""
-    got, want = (jnp.atleast_1d(unsharded(jnp.asarray(x, jnp.float32))) for x in (got, want))
-    is_known, is_finite = jnp.isfinite(want), jnp.isfinite(got)
-    x, y = (jnp.where(is_known & is_finite, each, 0) for each in (got, want))
-    parts = ((is_known & ~is_finite).astype(jnp.float32), *squares(x - y), *squares(y), *squares(x))
-    return reduce_together(parts, (jnp.add,) * len(parts))
+def sketch(x: Any) -> tuple[jax.Array, jax.Array]:
+    """What two runs are compared by, so that no large result is ever held: values, and counts of non-finite entries.
+
+    Past `_SKETCH` entries, they are summed into that many with fixed random signs. That keeps a distance to about 1%.
+    """
+    x = unsharded(jnp.asarray(x, jnp.float32)).ravel()
+    if x.size <= _SKETCH:
+        return x, jnp.zeros((), jnp.int32)
+    x = jnp.pad(x, (0, -x.size % _SKETCH)).reshape(-1, _SKETCH)
+    signed = jnp.where(noise_bits(np.uint32(0), x.shape) >> 31 == 0, x, -x)
+    parts = jnp.where(jnp.isfinite(x), signed, 0), (~jnp.isfinite(x)).astype(jnp.int32)
+    return reduce_together(parts, (jnp.add, jnp.add), [0])
+
+
+def non_finite_count(sketched: Any) -> int:
+    return int(np.sum(sketched[1]) + np.sum(~np.isfinite(sketched[0])))
+
+
+def _sums(got: Any, want: Any) -> list[float]:
+    """The squares of the difference, of `want` and of `got`; and whether more entries aren't finite."""
+    is_finite = np.isfinite(got[0]) & np.isfinite(want[0])
+    x, y = (each[0][is_finite].astype(np.float64) for each in (got, want))
+    return [np.sum((x - y) ** 2), np.sum(y**2), np.sum(x**2), non_finite_count(got) > non_finite_count(want)]
 
 
 def _relative(sums: np.ndarray) -> float:
@@ -44,8 +62,8 @@ def _relative(sums: np.ndarray) -> float:
 class Errors:
     """Relative L2 errors: of each result, of the gradients as one vector, and of the other results as another."""
 
-    def __init__(self, comparisons: Sequence[Any], is_gradient: Sequence[bool]) -> None:
-        table = [[*(sum_of_squares(sums[i : i + 3]) for i in (0, 3, 6)), lost] for lost, *sums in comparisons]
+    def __init__(self, got: Sequence[Any], want: Sequence[Any], is_gradient: Sequence[bool]) -> None:
+        table = list(map(_sums, got, want))
         sums, chosen = np.array(table, np.float64).reshape(-1, 4), np.array(is_gradient, bool)
         self.leaves = np.array([_relative(row) for row in sums])
         self.is_gradient, self.is_zero = chosen, sums[:, 1] == 0

@@ -49,16 +49,36 @@ class Tensors(Planned):
     def __init__(self) -> None:
         self.without_rule: collections.Counter[tuple[str, str]] = collections.Counter()
         self.measurements = 0
-        self._seen: list[dict[int | None, Tensor]] = []  # for each place in the program, by iteration
+        self._seen: list[tuple[Tensor, dict[int | None, Comparison]]] = []  # for each use, by iteration
+        self._summed: dict[Any, dict[int | None, Comparison]] = {}
         self._iteration: Any = None
         self._lock = threading.Lock()  # callbacks come from the runtime's threads
 
     def take(self) -> list[Tensor]:
         """The tensors that have run since the last call. Those of an untaken branch have not."""
-        tensors = [seen[index] for seen in self._seen for index in sorted(seen, key=lambda index: index or 0)]
-        for seen in self._seen:
+        tensors = [
+            dataclasses.replace(blank, comparison=seen[index], iteration=index)
+            for blank, seen in self._seen
+            for index in sorted(seen, key=lambda index: index or 0)
+        ]
+        for _, seen in self._seen:
             seen.clear()
         return tensors
+
+    def planned(self, plan: Plan, labels: Labels) -> None:
+        super().planned(plan, labels)
+        steps = list(plan.program.all_steps())
+        self._originals = {step.outputs[0]: step.params["again"] for step in steps if "again" in step.params}
+        self._originals |= {y: x for s in steps if s.name == KEEP for x, y in zip(s.inputs, s.outputs, strict=True)}
+        branches = (program for step in steps if step.name in ("cond", "while") for program in step.programs)
+        self._may_not_run = {step for program in branches for step in program.all_steps()}
+
+    def _identity(self, step: Step, role: str, format: Format) -> Any:
+        """The same for each use of one rounded operand. Summing it up once halves the program."""
+        if role not in ("lhs", "rhs") or format.block or step in self._may_not_run:
+            return len(self._seen)
+        node = step.inputs[role == "rhs"]
+        return self._originals.get(node, node), self._iteration is None
 
     def counts(self, scan: Step) -> bool:
         weights, stacks = self.labels.weights, scan.inputs[scan.params["carries"] :]
@@ -71,16 +91,18 @@ class Tensors(Planned):
         self._iteration = outer
 
     def rounded(self, step: Step, role: str, format: Format, parts: Callable[[], tuple[Any, Any, Any]]) -> None:
-        blank, seen = Tensor(self.layer(step), direction_of(step), role, format, Comparison()), dict[Any, Tensor]()
-        self._seen.append(seen)
+        identity = self._identity(step, role, format)
+        is_new, seen = identity not in self._summed, self._summed.setdefault(identity, {})
+        self._seen.append((Tensor(self.layer(step), direction_of(step), role, format, Comparison()), seen))
+        if not is_new:
+            return
         exact, rounded, scales = parts()
         size = jnp.size(exact)
 
         def record(iteration: Any, summary: Any) -> None:
             index = None if iteration is None else int(iteration)
             with self._lock:
-                tensor = seen.setdefault(index, dataclasses.replace(blank, comparison=Comparison(), iteration=index))
-                tensor.comparison.add(size, *jax.tree.map(np.asarray, summary))
+                seen.setdefault(index, Comparison()).add(size, *jax.tree.map(np.asarray, summary))
 
         if size:
             jax.debug.callback(record, self._iteration, summarize(exact, rounded, scales, np.float32(format.largest)))

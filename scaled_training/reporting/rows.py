@@ -50,7 +50,7 @@ class Row:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.layer, self._tensors = tensors[0].layer, tensors
         entries = [tensor.to_dict() for tensor in tensors]
-        rounded = [entry for entry in entries if entry["role"] != "product"]
+        rounded = [entry for entry in entries if entry["role"] != "product"] or entries
         products = [entry for entry in entries if entry["role"] == "product"]
         operands = [entry for entry in rounded if entry["role"] != "activation"]
         # An operand may lose its smallest entries without harm, so a matmul is judged by its product.

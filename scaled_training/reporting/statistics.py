@@ -16,6 +16,7 @@ from jax import lax
 from ..core.mesh import unsharded
 
 _UNITS = (2.0**-80, 1.0, 2.0**80)
+_LONGEST_SUM = 1 << 20  # that float32 adds up well enough, one term at a time
 _SAMPLE = 1024  # entries, for medians and typical magnitudes
 
 
@@ -28,24 +29,26 @@ def summarize(exact: Any, rounded: Any, scales: Any, largest: Any) -> tuple[Any,
     finite = jnp.isfinite(x) & jnp.isfinite(y)
     magnitude, error = (jnp.where(finite, jnp.abs(each), 0) for each in (x, y - x))
     counted = ((magnitude > 0) & (y == 0), magnitude > largest * top, ~finite)
-    parts = (*(each.astype(jnp.int32) for each in counted), *squares(magnitude), *squares(error), magnitude)
+    parts = (*(each.astype(jnp.int32) for each in counted), *_squares(magnitude), *_squares(error), magnitude)
     operations = (*[jnp.add] * (len(parts) - 1), jnp.maximum, jnp.minimum)
-    totals = reduce_together((*parts, jnp.where(magnitude > 0, magnitude, np.inf)), operations)
+    totals = (*parts, jnp.where(magnitude > 0, magnitude, np.inf))
+    for axes in [range(x.ndim)] if x.size <= _LONGEST_SUM else [[x.ndim - 1], range(x.ndim - 1)]:
+        totals = reduce_together(totals, operations, axes)
     return totals, sample, jnp.min(scales), top
 
 
-def squares(x: jax.Array) -> list[jax.Array]:
+def _squares(x: jax.Array) -> list[jax.Array]:
     """In three units, of which one keeps their sum within float32's range."""
     return [(x * np.float32(1 / unit)) ** 2 for unit in _UNITS]
 
 
-def sum_of_squares(sums: Sequence[Any]) -> float:
-    """From the sums of `squares`. The smallest unit that didn't overflow is the most accurate."""
+def _sum_of_squares(sums: Sequence[Any]) -> float:
+    """From the sums of `_squares`. The smallest unit that didn't overflow is the most accurate."""
     return next((float(x) * unit**2 for x, unit in zip(sums, _UNITS, strict=True) if np.isfinite(x)), math.inf)
 
 
-def reduce_together(arrays: tuple[Any, ...], operations: tuple[Any, ...]) -> Any:
-    """Reduces each array to a scalar in one pass, so that none is ever held. Rows come first, for accurate sums."""
+def reduce_together(arrays: tuple[Any, ...], operations: tuple[Any, ...], axes: Sequence[int]) -> Any:
+    """Reduces the arrays in one pass, so that none is ever held."""
     starts = tuple(
         np.array(np.inf if f is jnp.minimum else 0, x.dtype) for f, x in zip(operations, arrays, strict=True)
     )
@@ -53,8 +56,7 @@ def reduce_together(arrays: tuple[Any, ...], operations: tuple[Any, ...]) -> Any
     def combine(left: Any, right: Any) -> tuple[Any, ...]:
         return tuple(f(a, b) for f, a, b in zip(operations, left, right, strict=True))
 
-    rows = lax.reduce(arrays, starts, combine, (arrays[0].ndim - 1,))
-    return lax.reduce(rows, starts, combine, range(rows[0].ndim)) if rows[0].ndim else rows
+    return lax.reduce(arrays, starts, combine, axes)
 
 
 @dataclasses.dataclass
@@ -85,8 +87,8 @@ class Comparison:
         if np.isfinite(largest_scale):
             self.largest_scale = max(self.largest_scale, float(largest_scale))
             self.smallest_scale = min(self.smallest_scale, float(smallest_scale))
-        self._squares += sum_of_squares(sums[:3])
-        self._squared_error += sum_of_squares(sums[3:])
+        self._squares += _sum_of_squares(sums[:3])
+        self._squared_error += _sum_of_squares(sums[3:])
         x, y = sample[:, np.isfinite(sample).all(0) & (sample[0] != 0)].astype(np.float64)
         if x.size:
             self._nonzero += x.size

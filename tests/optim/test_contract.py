@@ -53,7 +53,7 @@ def cosines(a, b):
 
 
 # The error in the distance, and the least cosine of an update. The other presets store as one of these does.
-BOUNDS = {"fp32": (0.1, 0.99), "bf16": (0.1, 0.9), "fp16": (0.1, 0.9), "fp8": (0.1, 0.8), "fp8_minimal": (0.2, 0.3)}
+BOUNDS = {"fp32": (0.1, 0.99), "bf16": (0.1, 0.95), "fp16": (0.1, 0.95), "fp8": (0.1, 0.85), "fp8_minimal": (0.2, 0.3)}
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -75,4 +75,4 @@ def test_the_weights_move_as_in_float32(name):
         got, updates = train(narrow_step, (state.params, state))
         np.testing.assert_allclose(*(np.linalg.norm(x, axis=1) for x in (got, want)), rtol=tolerance, err_msg=policy)
         assert cosines(got, want).min() > 0.9, policy
-        print(name, policy, cosines(updates, wanted_updates).min())
+        assert cosines(updates, wanted_updates).min() > least_cosine, policy

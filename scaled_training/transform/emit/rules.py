@@ -33,7 +33,7 @@ def _measure(op: Op, x: Value) -> list[Value]:
 
 def _round(op: Op, x: Value, *scale: Value) -> list[Value]:
     exact, scales, format = x.float32, tuple(value.data for value in scale), op.step.choice
-    data = scaling.quantize(exact, format, *scales, may_exceed=op.params.get("again", False))
+    data = scaling.quantize(exact, format, *scales, may_exceed="again" in op.params)
     if op.params["role"] == "operand":  # the product reports it
         return [Value(data, scales, exact=exact if op.observer.compares else None)]
     result = Value(scheduling.kept_rounded(data), scales)  # so that it crosses memory in this type

@@ -63,7 +63,7 @@ class _Forward:
                 frontier += self.makers[node].inputs
         steps = []
         for step in sorted(missing, key=self._order.__getitem__):
-            params = {**step.params, "again": True} if step.name == ROUND else step.params
+            params = {**step.params, "again": step.outputs[0]} if step.name == ROUND else step.params
             steps.append(step.reading(known).replace(params=params, outputs=list(map(self._draft.like, step.outputs))))
             for old, new in zip(step.outputs, steps[-1].outputs, strict=True):
                 known.setdefault(old, new)
