@@ -48,12 +48,10 @@ class Checkpoints:
         handler = ocp.PyTreeCheckpointHandler(handler_impl=ocp.BasePyTreeCheckpointHandler(save_concurrent_bytes=None))
         self._manager = ocp.CheckpointManager(self.folder, options=options, item_handlers={"arrays": handler})
         logging.getLogger("absl").addFilter(is_news := lambda record: not record.exc_info)  # Failures are raised too.
-        try:
+        with contextlib.ExitStack() as afterwards:
+            afterwards.callback(logging.getLogger("absl").removeFilter, is_news)
+            afterwards.callback(self._explained()(self._manager.close))
             yield
-        finally:
-            with self._explained():
-                self._manager.close()
-            logging.getLogger("absl").removeFilter(is_news)
 
     def save(self, step: int, tree: PyTree, info: Mapping[str, Any]) -> None:
         """Copies the arrays, and returns while they are written. Older checkpoints go once this one is on disk."""

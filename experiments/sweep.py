@@ -170,6 +170,7 @@ def _train(run: Run, folder: Path) -> bool:
         return False
     finally:
         jax.clear_caches()  # Compiled steps keep their run's task, and so its data, alive.
+    on_primary(lambda: (folder / "error.txt").unlink(missing_ok=True))  # Left by a try with another config.
     return True
 
 

@@ -136,7 +136,8 @@ def _is_unchanged(name: str, saved: Mapping[str, Any], config: ConfigDict) -> bo
     if name in saved and name in config:
         return matches(saved[name], config[name])
     value = saved[name] if name in saved else record(config[name])
-    return value is None or any(value == fields.get(name) for fields in _defaults())
+    alike = [fields for fields in _defaults() if fields["task"] == saved["task"]] or _defaults()
+    return value is None or any(value == fields.get(name) for fields in alike)
 
 
 @functools.cache

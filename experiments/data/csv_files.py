@@ -17,7 +17,7 @@ from .images import Options, Split, check_size, compact, opened
 
 MAX_LINE_CHARACTERS = 2**24
 _MAX_LINES_BEFORE_DATA = 20
-_CHUNK_VALUES = 2**20
+_CHUNK_VALUES = 2**17
 _DELIMITERS = ";|\t, "  # By preference: a comma may be a decimal mark, and a space may be padding.
 _LABEL_NAMES = {"label", "labels", "class", "target", "digit", "y"}
 _INDEX_NAME = re.compile(r"|unnamed: 0|index|(?!label|class|target|digit|categ).*id")
@@ -44,12 +44,12 @@ def read_csv(path: Path, split: str, options: Options) -> Split:
         encoding = webencodings.decode(file.peek(2)[:2], "utf-8")[1].codec_info.name  # type: ignore[attr-defined]
         with io.TextIOWrapper(file, encoding, errors="replace") as text:
             delimiter, header, rows = _table(_lines(text, path), path)
-            while chunk := list(itertools.islice(rows, 1 + _CHUNK_VALUES // len(header))):
+            while chunk := list(itertools.islice(rows, max(8, _CHUNK_VALUES // len(header)))):
                 numbers, values = _Numbers(), np.full((len(chunk), len(header)), math.nan)
                 for row, (_, cells) in zip(values, chunk, strict=True):
-                    row[: len(cells)] = list(map(numbers.__getitem__, cells))[: len(header)]
+                    row[: len(cells)] = np.fromiter(map(numbers.__getitem__, cells), float, min(len(cells), len(row)))
                 columns = columns or _columns(header, values, str(options.label_column), path)
-                values = values[:, columns]
+                values = values.take(columns, axis=1)
                 _check_rows(chunk, values, columns, len(header), path)
                 has_decimals = has_decimals or _has_decimals(chunk, values, columns, delimiter, path)
                 labels += values[:, 0].tolist()
@@ -165,7 +165,7 @@ def _check_rows(rows: Sequence[Row], values: np.ndarray, columns: Sequence[int],
 def _has_decimals(rows: Sequence[Row], values: np.ndarray, columns: Sequence[int], delimiter: str, path: Path) -> bool:
     """Whether some value has a fraction. Refuses if each of those could be a whole number, as 45,489 could."""
     example = ""
-    for row, position in zip(*np.nonzero(values != np.floor(values)), strict=True):
+    for row, position in (divmod(i, len(columns)) for i in np.flatnonzero(values != np.floor(values))):
         match = _MAYBE_THOUSANDS.fullmatch(rows[row][1][columns[position]])
         if not match or (match[1], delimiter) == (".", ","):  # Where commas separate, points don't group thousands.
             return True

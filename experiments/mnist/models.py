@@ -8,6 +8,9 @@ import jax
 
 import scaled_training as st
 
+# The learning rate never decays, so statistics with a longer memory would lag behind the weights at an evaluation.
+_BATCH_NORM_MOMENTUM = 0.5
+
 
 class CNN(nn.Module):
     num_classes: int
@@ -39,10 +42,9 @@ class ResidualBlock(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         conv = functools.partial(st.nn.Conv, self.features, use_bias=False, kernel_init=nn.initializers.he_normal())
-        norm = functools.partial(nn.BatchNorm, use_running_average=not train, momentum=0.9)
+        norm = functools.partial(nn.BatchNorm, use_running_average=not train, momentum=_BATCH_NORM_MOMENTUM)
         y = nn.relu(norm()(conv(kernel_size=(3, 3), strides=self.stride)(x)))
-        # Each block starts as the identity, so that a deep network trains at the rate of a shallow one.
-        y = norm(scale_init=nn.initializers.zeros)(conv(kernel_size=(3, 3))(y))
+        y = norm()(conv(kernel_size=(3, 3))(y))
         if y.shape != x.shape:
             x = norm()(conv(kernel_size=(1, 1), strides=self.stride)(x))
         return nn.relu(x + y)
@@ -60,7 +62,7 @@ class ResNet(nn.Module):
         is_large = min(x.shape[1:3]) > 64
         side, stride = (7, 2) if is_large else (3, 1)
         x = st.nn.Conv(self.features, kernel_size=(side, side), strides=stride, use_bias=False)(x)
-        x = nn.relu(nn.BatchNorm(use_running_average=not train, momentum=0.9)(x))
+        x = nn.relu(nn.BatchNorm(use_running_average=not train, momentum=_BATCH_NORM_MOMENTUM)(x))
         if is_large:
             x = nn.max_pool(x, window_shape=(3, 3), strides=(2, 2), padding="SAME")
         for stage, count in enumerate(self.blocks):

@@ -75,6 +75,8 @@ class ImageTask(Task):
         if isinstance(config.model, str) and config.model not in MODELS:
             raise needs_config("model", config.model)
         inputs = Inputs.load(workdir) if (workdir / FILE).exists() else Inputs.of(_training_data(config))
+        with config.ignore_type():
+            config.optimizer = "sgd"  # Never used. The run's own may be a function that config.json only names.
         task = cls.__new__(cls)
         Task.__init__(task, config)
         if dataset is None:
@@ -106,8 +108,7 @@ class ImageTask(Task):
     def optimizer(self) -> optax.GradientTransformation:
         if callable(self.config.optimizer):
             return self.config.optimizer(self.config.learning_rate)
-        # A finished run's optimizer may be a function that config.json only names. Using the model doesn't need it.
-        return _OPTIMIZERS.get(self.config.optimizer, _OPTIMIZERS["sgd"])(self.config)
+        return _OPTIMIZERS[self.config.optimizer](self.config)
 
     def train_batch(self, step: int) -> dict[str, np.ndarray]:
         epoch, position = divmod(step, self.steps_per_epoch)

@@ -101,6 +101,18 @@ def test_training_goes_on_during_a_save_and_any_stage_of_one_resumes(tiny, finis
         tiny.assert_same_run(stage, finished)
 
 
+def test_a_step_may_overwrite_the_arrays_that_are_being_saved(tmp_path):
+    step = jax.jit(lambda x: x + 1, donate_argnums=0)
+    array = step(jax.numpy.zeros(2**22))
+    folder = checkpoints.Checkpoints(tmp_path, keep=1)
+    with folder.saving():
+        folder.save(1, {"params": {"w": array}}, {})
+        for _ in range(20):
+            array = step(array)
+        assert array[0] == 21
+    assert np.all(load_params(tmp_path)["w"] == 1)
+
+
 def test_a_mounted_bucket_needs_no_folder_renamed(tiny, finished, tmp_path, monkeypatch):
     def for_files_alone(rename):
         def checked(source, target, **options):

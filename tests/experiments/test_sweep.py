@@ -93,6 +93,7 @@ def test_a_refused_or_failed_rerun_costs_no_results(sweep, digits, tmp_path, mon
     assert table(tmp_path)[0]["status"] == "failed"
     assert sweep(body, longer)[0] == 0
     assert table(tmp_path) == results
+    assert not list(tmp_path.glob("runs/*/error.txt"))
 
 
 def test_a_run_stays_in_the_folder_that_format_1_gave_it(sweep, finished, tiny, tmp_path, monkeypatch):
