@@ -1,4 +1,4 @@
-"""Setting up JAX for the command line: the other processes, this one's GPUs, the compilation cache and the allocator."""
+"""Setting up the command line's process: its peers, its GPUs, the compilation cache and the allocator."""
 
 import ctypes
 import os

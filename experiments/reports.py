@@ -12,6 +12,8 @@ from .files import replacing, write_json, write_text
 from .state import State
 from .steps import Steps
 
+_SAMPLED_EXAMPLES = 32
+
 
 class Reports:
     """Each is of one forward and backward pass, on one device's part of the latest batch. They share their programs.
@@ -31,6 +33,7 @@ class Reports:
         if make_report is None:
             return
         step, rows = max(steps_done - 1, 0), steps.micro_batch_size // steps.devices.count
+        rows = rows if name == "diverged" else min(rows, _SAMPLED_EXAMPLES)  # There, any one example may be the cause.
         batch = {key: array[:rows] for key, array in steps.task.train_batch(step).items()}
         params, variables = steps.devices.to_local_device((state.train.params, state.variables))
 
