@@ -13,12 +13,15 @@ from ..core.paths import path_of
 from ..core.policy import Policy
 from ..core.storage import asarray, is_array, is_float
 from ..transform.autoscale import Transform
+from ..transform.compat import RUN_ONCE
 from ..transform.emit import emit
 from ..transform.program import Node
 from . import emulation
 from .accuracy import Errors, non_finite_count, sketch
 from .emulation import Suspect
 from .observers import Planned, Tensors
+
+_FEW_ENTRIES = 2**22  # in the arguments. Below it, a CPU spends longer compiling a report than running it.
 
 
 def split(call: Any) -> tuple[list[Any], Any]:
@@ -39,8 +42,10 @@ class Programs:
         self.form, self.policy, self.seen = form, policy, Tensors()
         self.names: list[str] = []
         self._positions: list[int] = []
+        is_small = jax.default_backend() == "cpu" and sum(x.size for x in form[2] if x) < _FEW_ENTRIES
+        self._jit = functools.partial(jax.jit, compiler_options=RUN_ONCE if is_small else None)
         self.observed = self.compiled(policy, self.seen)
-        self.reference = jax.jit(self._reference)
+        self.reference = self._jit(self._reference)
 
     def results(self, arrays: Sequence[Any], policy: Policy, observer: Planned, emitter: Any = emit) -> list[Any]:
         """A sketch of each of the function's float results."""
@@ -64,7 +69,7 @@ class Programs:
             emitter = functools.partial(emulation.switched, dict(zip(suspects, switches, strict=True)))
             return self.results(arrays, policy, observer, emitter)
 
-        return jax.jit(run)
+        return self._jit(run)
 
     @property
     def nodes(self) -> list[Node]:

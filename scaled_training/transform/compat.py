@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 # Primitives that only call a sub-program, and the parameter that holds it. 0.12 calls `closed_call` `eval_jaxpr`.
@@ -20,6 +21,11 @@ CALL_PARAMS = {
 NEWER_SMOOTH = "atanpi exp2m1 fma fmuladd one_minus_square polynomial"
 NEWER_SENSITIVE = "acospi asinpi atan2pi cospi log2 log2p1 sinpi tanpi"
 NEWER_WIDE = "call_hi_primitive"
+
+# A CPU's compiler options for a program that runs once on little data, and takes longer to optimize than to run.
+RUN_ONCE: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+if jax.__version_info__ < (0, 11):  # later releases have only the slower emitters
+    RUN_ONCE["xla_cpu_use_fusion_emitters"] = False
 
 
 def open_jaxpr(jaxpr: Jaxpr | ClosedJaxpr) -> tuple[Any, Sequence[Any]]:

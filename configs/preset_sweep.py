@@ -1,0 +1,19 @@
+"""`shakespeare` in float32, in bfloat16 mixed precision and under each narrow preset, with three seeds."""
+
+import dataclasses
+from collections.abc import Callable
+
+import scaled_training as st
+from scaled_training.configs import shakespeare
+
+get_config = shakespeare.get_config
+
+MIXED_PRECISION = dataclasses.replace(
+    st.Policy.of("fp32"), activations="bfloat16", operands="bfloat16", gradient_operands="bfloat16"
+)
+
+
+def sweep(add: Callable[..., None]) -> None:
+    for seed in range(3):
+        for policy in ("none", MIXED_PRECISION, *(name for name in st.Policy.presets() if name != "fp32")):
+            add(policy=policy, seed=seed)
