@@ -14,12 +14,13 @@ from ml_collections import ConfigDict
 
 import scaled_training as st
 
+from .allocator import reuse_freed_memory
 from .buckets import as_path
 from .config import config_of, field_type, load_config_file, override, shipped_configs
 from .devices import say
 from .errors import Diverged, Interrupted, UserError
 from .files import to_json
-from .launch import join_processes, keep_compiled_programs, reuse_freed_memory
+from .launch import join_processes, keep_compiled_programs
 from .records import record
 
 _FIELD = "--config."

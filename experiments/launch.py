@@ -1,8 +1,6 @@
-"""Setting up the command line's process: its peers, its GPUs, the compilation cache and the allocator."""
+"""Setting up the command line's process: its peers, its GPUs, and the compilation cache."""
 
-import ctypes
 import os
-import platform
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +11,6 @@ import jax
 from .errors import UserError
 
 _CACHE_BYTES = 2**31
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
 
 def join_processes(distributed: bool, coordinator: str | None, count: int | None, index: int | None) -> None:
@@ -71,13 +68,6 @@ def _slurm_tasks_here(environment: Mapping[str, str]) -> int:
     if counts := [int(tasks) for tasks, hosts in groups for _ in range(int(hosts or 1))]:
         return counts[int(environment.get("SLURM_NODEID", 0))]
     return -(-int(environment.get("SLURM_NTASKS", 1)) // int(environment.get("SLURM_STEP_NUM_NODES", 1)))
-
-
-def reuse_freed_memory() -> None:
-    """glibc returns each freed block of over 32 MiB to the system, so a step on a CPU would fault its own in anew."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 64 * 2**20)
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
 
 
 def keep_compiled_programs() -> None:

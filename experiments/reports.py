@@ -6,11 +6,12 @@ import jax
 
 import scaled_training as st
 
+from .allocator import release_freed_memory
 from .devices import on_primary, say
 from .errors import explaining_memory
 from .files import replacing, write_json, write_text
-from .state import State
 from .steps import Steps
+from .task import PyTree
 
 _SAMPLED_EXAMPLES = 32
 
@@ -27,7 +28,7 @@ class Reports:
         is_wanted = task.policy is not None and task.config.report
         self._report = st.report(jax.value_and_grad(task.loss, has_aux=True), policy=task.policy) if is_wanted else None
 
-    def write(self, name: str, state: State, steps_done: int) -> None:
+    def write(self, name: str, params: PyTree, variables: PyTree, steps_done: int) -> None:
         """Writes NAME.txt, NAME.json and NAME.png, and prints the verdict. Every process must call it."""
         steps, make_report = self._steps, self._report
         if make_report is None:
@@ -35,7 +36,7 @@ class Reports:
         step, rows = max(steps_done - 1, 0), steps.micro_batch_size // steps.devices.count
         rows = rows if name == "diverged" else min(rows, _SAMPLED_EXAMPLES)  # There, any one example may be the cause.
         batch = {key: array[:rows] for key, array in steps.task.train_batch(step).items()}
-        params, variables = steps.devices.to_local_device((state.train.params, state.variables))
+        params, variables = steps.devices.to_local_device((params, variables))
 
         def write() -> None:
             report, stem = make_report(params, variables, batch, steps.keys(step)[0]), self._folder / name
@@ -49,5 +50,7 @@ class Reports:
                 + ("" if report.is_accurate else f"\nSee report/{name}.txt in the workdir for what to change.")
             )
 
+        release_freed_memory()
         with explaining_memory("making a report", "Raise accumulation_steps, lower batch_size, or set report=false."):
             on_primary(write)
+        release_freed_memory()

@@ -89,9 +89,8 @@ def _train(config: ConfigDict, mirror: Mirror, devices: Devices) -> dict[str, An
 
     reports = Reports(steps, mirror.local / "report")
     if loop.progress.step == 0 and task.total_steps > 0:
-        reports.write("start", loop.state, 0)
+        reports.write("start", loop.state.train.params, loop.state.variables, 0)
     finite = loop.run(mirror)
-    reports.write("end" if finite else "diverged", loop.state, loop.progress.step)
 
     summary = {
         "format_version": FORMAT_VERSION,
@@ -105,10 +104,12 @@ def _train(config: ConfigDict, mirror: Mirror, devices: Devices) -> dict[str, An
         # An evaluation from before the run diverged is not its result.
         **(loop.progress.test_metrics if finite else {"test_loss": None, "test_accuracy": None}),
     }
+    params, variables, steps_done = loop.state.train.params, loop.state.variables, loop.progress.step
+    del loop  # Frees the optimizer state.
+    reports.write("end" if finite else "diverged", params, variables, steps_done)
+    del reports  # Frees their compiled programs.
     if finite:
-        model = (loop.state.train.params, loop.state.variables)
-        del loop  # Frees the optimizer state.
-        params, variables = devices.to_local_device(model)
+        params, variables = devices.to_local_device((params, variables))
         summary |= on_primary(lambda: task.finish(params, variables, mirror.local))
     on_primary(lambda: plots.plot_run(mirror.local))
     on_primary(mirror.upload)

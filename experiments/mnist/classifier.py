@@ -9,8 +9,9 @@ import flax.linen as nn
 import jax
 from flax import nnx
 
+from scaled_training.transform.compat import RUN_ONCE
+
 from ..errors import UserError
-from ..state import RUN_ONCE
 from ..task import PyTree
 
 

@@ -2,6 +2,7 @@ import json
 import weakref
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -13,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import scaled_training as st
 from scaled_training.experiments import Aux, Diverged, Task, UserError, config, load_params, load_variables
 from scaled_training.experiments.loop import Loop
+from scaled_training.experiments.reports import Reports
 
 
 def test_the_workdir_of_a_finished_run(tiny, finished):
@@ -84,6 +86,20 @@ def test_the_loop_equals_sgd_by_hand(tiny, tmp_path, no_plots, policy, accumulat
     assert summary["test_loss"] == pytest.approx(np.mean((Regression.x[0, :13] @ (w - 1)) ** 2), rel=tolerance)
     logged = [row["train_loss"] for row in tiny.metrics(tmp_path)]
     assert logged == pytest.approx([np.mean(losses[:4]), np.mean(losses[4:])], rel=tolerance)
+
+
+def test_the_optimizers_state_is_freed_before_the_last_report(tiny, tmp_path, no_plots, monkeypatch):
+    run, moments, alive = Loop.run, [], {}
+
+    def watched(loop, mirror):
+        finite = run(loop, mirror)
+        moments.extend(map(weakref.ref, jax.tree.leaves(loop.state.train.opt_state)))
+        return finite
+
+    monkeypatch.setattr(Loop, "run", watched)
+    monkeypatch.setattr(Reports, "write", lambda _, name, *__: alive.update({name: [x() is not None for x in moments]}))
+    tiny.run(tmp_path, num_epochs=1)
+    assert alive["end"] == [False] * len(moments) != []
 
 
 def test_neither_float32_parameters_nor_an_old_state_stay_alive(tiny, tmp_path, no_plots, monkeypatch):
