@@ -42,7 +42,7 @@ class Format:
         object.__setattr__(self, "dtype", grid.dtype)
         object.__setattr__(self, "block_size", _checked_block_size(block_size))
         object.__setattr__(self, "scale", scale)
-        object.__setattr__(self, "signed", bool(signed) if can_fold else grid.steps_per_binade is None)
+        object.__setattr__(self, "signed", bool(signed) if can_fold else not grid.is_logarithmic)
 
     @classmethod
     def of(cls, format: Any) -> Format:

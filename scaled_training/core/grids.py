@@ -18,7 +18,7 @@ class Grid:
 
     Attributes:
       ceiling: the largest magnitude that scaling gives the data, or None if the type's range needs no scale.
-      steps_per_binade: of a logarithmic grid. With a whole number, a new scale moves no value.
+      is_logarithmic: whether it is that series. Its ratio is the root of two, so a new scale moves no value off it.
     """
 
     name: str
@@ -28,7 +28,7 @@ class Grid:
     smallest_normal: float
     largest: float
     ceiling: float | None
-    steps_per_binade: int | None = None
+    is_logarithmic: bool = False
 
     @property
     def smallest(self) -> float:
@@ -50,9 +50,9 @@ def _integers(dtype: Any, bits: int) -> Grid:
     return Grid(f"int{bits}", np.dtype(dtype), bits, bits - 1, end, end - 1, end - 1)
 
 
-def _logarithmic(dtype: Any, bits: int, steps_per_binade: int) -> Grid:
-    largest = 2.0 ** ((2**bits - 2) / steps_per_binade)
-    return Grid(f"log{bits}", np.dtype(dtype), bits, 0, 1.0, largest, largest, steps_per_binade)
+def _logarithmic(dtype: Any, bits: int) -> Grid:
+    largest = 2.0 ** ((2**bits - 2) / 2)
+    return Grid(f"log{bits}", np.dtype(dtype), bits, 0, 1.0, largest, largest, is_logarithmic=True)
 
 
 GRIDS = {
@@ -66,6 +66,6 @@ GRIDS = {
         _floats("e2m1", jnp.float4_e2m1fn, 6.0),
         _integers(jnp.int8, 8),
         _integers(jnp.int4, 4),
-        _logarithmic(jnp.uint4, 4, steps_per_binade=2),
+        _logarithmic(jnp.uint4, 4),
     )
 }

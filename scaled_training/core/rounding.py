@@ -19,6 +19,7 @@ from .scheduling import kept_rounded
 
 EXPONENT_MASK = 0x7F800000
 MANTISSA_BITS = 23
+_ROOT_TWO = np.float32(2**0.5)
 # In 8 bits the full correction overshoots as a long decay ends: Adam's steps are 0.90 of float32's, and 0.94 with this.
 _CORRECTION = 0.85
 
@@ -84,7 +85,7 @@ def _happens(chance: jax.Array, noise: jax.Array) -> jax.Array:
     return chance > (noise >> 8).astype(jnp.int32).astype(jnp.float32) * np.float32(2.0**-24)
 
 
-def _for_divisors(fraction: jax.Array, gap: jax.Array | float) -> jax.Array:
+def _for_divisors(fraction: jax.Array, gap: jax.typing.ArrayLike) -> jax.Array:
     """The chance that a second moment rounds up. `gap` is the distance between its neighbours, over the upper one.
 
     Adam divides by it, so unbiased noise would lengthen the steps. With this chance a small rise is unbiased, and a
@@ -94,14 +95,12 @@ def _for_divisors(fraction: jax.Array, gap: jax.Array | float) -> jax.Array:
 
 
 def _logarithmic_code(x: jax.Array, format: Format, noise: jax.Array | None) -> jax.Array:
-    ratio = 2 ** (1 / (format.grid.steps_per_binade or 1))
-    thresholds = [np.float32(ratio**step) for step in range(format.grid.steps_per_binade or 1)]
     mantissa = from_bits(bits_of(x) & ~EXPONENT_MASK | constant_bits(1.0))
-    binade = (bits_of(x) - constant_bits(1.0)) >> MANTISSA_BITS
-    code = jnp.maximum(binade * len(thresholds) + sum((mantissa >= t).astype(jnp.int32) for t in thresholds), 0)
-    below, above = _from_half_byte(code, format), _from_half_byte(code + 1, format)
-    fraction = (x - below) / (above - below)
-    goes_up = fraction > 0.5 if noise is None else _happens(_for_divisors(fraction, 1 - 1 / ratio), noise)
+    is_upper = mantissa >= _ROOT_TWO
+    code = 2 * ((bits_of(x) - constant_bits(1.0)) >> MANTISSA_BITS) + 1 + is_upper.astype(jnp.int32)
+    fraction = jnp.where(is_upper, (mantissa - _ROOT_TWO) * (1 / _ROOT_TWO), mantissa - 1) * (1 / (_ROOT_TWO - 1))
+    code, fraction = jnp.where(x < 1, 0, code), jnp.where(x < 1, x, fraction)
+    goes_up = fraction > 0.5 if noise is None else _happens(_for_divisors(fraction, 1 - 1 / _ROOT_TWO), noise)
     return jnp.minimum(code + goes_up.astype(jnp.int32), 2**format.bits - 1)
 
 
@@ -124,19 +123,19 @@ def _half_byte(x: jax.Array, format: Format) -> jax.Array:
 
 
 def _from_half_byte(code: jax.Array, format: Format) -> jax.Array:
-    grid = format.grid
-    if grid.steps_per_binade:
-        binade, step = jnp.divmod(code - 1, grid.steps_per_binade)
-        x = from_bits(constant_bits(1.0) + (binade << MANTISSA_BITS))
-        for index in range(1, grid.steps_per_binade):
-            x = jnp.where(step == index, x * np.float32(2 ** (index / grid.steps_per_binade)), x)
-        return jnp.where(code == 0, np.float32(0), x)
+    """In as few operations as can be. With more, a GPU holds a float32 moment rather than decode it twice."""
+    if format.grid.is_logarithmic:
+        halves = (code << (MANTISSA_BITS - 1)) + constant_bits(0.75)  # 1, 1.5, 2, 3, ...
+        return jnp.where(
+            code == 0, 0, from_bits(halves - (~code & 1) * (constant_bits(1.5) - constant_bits(_ROOT_TWO)))
+        )
     if jnp.issubdtype(format.dtype, jnp.integer):
         return ((code ^ 8) - 8).astype(jnp.float32)
-    magnitude = code & 7
-    normal = (magnitude << (MANTISSA_BITS - grid.mantissa_bits)) + constant_bits(grid.smallest_normal / 2)
-    subnormal = bits_of(magnitude.astype(jnp.float32) * np.float32(grid.smallest))
-    return from_bits(jnp.where(magnitude >> grid.mantissa_bits == 0, subnormal, normal) | ((code & 8) << 28))
+    shift = 10 - format.grid.mantissa_bits  # into float16's lowest exponents, subnormals included
+    half = lax.bitcast_convert_type(
+        (((code << 12) | (code << shift)) & (0x8000 | 7 << shift)).astype(jnp.uint16), jnp.float16
+    )
+    return half.astype(jnp.float32) * np.float32(format.grid.smallest_normal * 2**14)
 
 
 def _encode_bits(x: jax.Array, format: Format) -> jax.Array:
@@ -175,7 +174,7 @@ def _decode_bits(data: jax.Array) -> jax.Array:
 
 def cast(x: jax.Array, format: Format, noise: jax.Array | None = None) -> jax.Array:
     """float32 within the format's range to its data: to nearest, or stochastically given `noise`."""
-    if format.grid.steps_per_binade:
+    if format.grid.is_logarithmic:
         return packing.pack(_logarithmic_code(x, format, noise))
     if format.fold != 1:
         is_small = x < format.grid.smallest_normal

@@ -59,9 +59,9 @@ class Fitted(NamedTuple):
 
 def fit_blocks(x: jax.Array, format: Format, axes: Sequence[int], may_clip: bool = True) -> Fitted:
     """Scales the blocks of float32 x. An E4M3 scale is the nearest one, or the next one up unless it `may_clip`."""
-    largest = measure_blocks(
-        x if format.grid.steps_per_binade is None else _nan_if_negative(x), format.block, axes, format.grid.has_nan
-    )
+    if format.grid.is_logarithmic:
+        x = jnp.where(x < 0, np.float32(np.nan), x)
+    largest = measure_blocks(x, format.block, axes, format.grid.has_nan)
     if format.scale is None:
         scales, outer = scale_for(largest, format), tuple[jax.Array, ...]()
         values = x * spread_blocks(rounding.reciprocal(scales), format.block, axes, x)
@@ -72,10 +72,6 @@ def fit_blocks(x: jax.Array, format: Format, axes: Sequence[int], may_clip: bool
         inverse = jnp.where(scales > 0, 1 / (scales * whole), 0)
         values = rounding.saturate(x * spread_blocks(inverse, format.block, axes, x), format)
     return Fitted(values, scales if format.grid.has_nan else jnp.where(jnp.isfinite(largest), scales, np.nan), outer)
-
-
-def _nan_if_negative(x: jax.Array) -> jax.Array:
-    return jnp.where(x < 0, np.float32(np.nan), x)
 
 
 def pack_block_scale(scale: jax.Array, format: Format) -> jax.Array:
