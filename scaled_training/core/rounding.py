@@ -20,8 +20,8 @@ from .scheduling import kept_rounded
 EXPONENT_MASK = 0x7F800000
 MANTISSA_BITS = 23
 _ROOT_TWO = np.float32(2**0.5)
-# In 8 bits the full correction overshoots as a long decay ends: Adam's steps are 0.90 of float32's, and 0.94 with this.
-_CORRECTION = 0.85
+# In 8 bits the full correction overshoots as a long decay ends, and shortens the steps by a tenth.
+_CORRECTION = 0.9
 
 
 def bits_of(x: jax.Array) -> jax.Array:
