@@ -165,7 +165,7 @@ def _check_rows(rows: Sequence[Row], values: np.ndarray, columns: Sequence[int],
 def _has_decimals(rows: Sequence[Row], values: np.ndarray, columns: Sequence[int], delimiter: str, path: Path) -> bool:
     """Whether some value has a fraction. Refuses if each of those could be a whole number, as 45,489 could."""
     example = ""
-    for row, position in (divmod(i, len(columns)) for i in np.flatnonzero(values != np.floor(values))):
+    for row, position in (divmod(int(i), len(columns)) for i in np.flatnonzero(values != np.floor(values))):
         match = _MAYBE_THOUSANDS.fullmatch(rows[row][1][columns[position]])
         if not match or (match[1], delimiter) == (".", ","):  # Where commas separate, points don't group thousands.
             return True
