@@ -133,6 +133,8 @@ def test_a_scanned_stack_keeps_its_gains_wide():
 def test_bad_patterns_are_refused_and_a_subclass_keeps_its_own_field():
     with pytest.raises(ValueError, match=r"frozen pattern 'hiden' matches no parameter.*hidden"):
         create(frozen=["hiden"])
+    with pytest.raises(ValueError, match="matches no parameter"):
+        create(frozen=[("hidden", 0)])
     with pytest.raises(TypeError, match="takes patterns"):
         create(frozen=PARAMS)
 

@@ -1,9 +1,10 @@
 """Train states that a release saved still restore. Never rewrite the archive: add one for each new format.
 
 states_1.zip holds a state of each preset after five steps on `GRADS`, by `flax.serialization` and by Orbax, and the
-values that the release read from it.
+values that the release read from it. It also has a pickled policy and `ScaledArray`.
 """
 
+import pickle
 import shutil
 from pathlib import Path
 
@@ -44,3 +45,19 @@ def test_it_has_its_values_and_goes_on_as_optax_would(archive, name):
     want, _ = tx.update(GRADS, plain.opt_state.inner_state, plain.params)
     assert jax.tree.structure(new) == jax.tree.structure(fresh)
     assert l2_error(st.tree.map(np.subtract, new.params, state.params), want) < (0.5 if policy == "bf16" else 0.06)
+
+
+def test_pickles_load(archive):
+    policy, array = pickle.loads((archive / "objects.pickle").read_bytes())
+    assert policy == st.Policy.of("fp8").override({"head": "fp16"})
+    assert_same_bits(array, st.as_scaled_array(PARAMS["kernel"], "e4m3", block_size=32))
+
+
+def test_moments_that_are_put_together_by_hand_give_the_same_update():
+    tx, grads = st.optim.dynamic_rescale(optax.adam(1.0)), np.float32([1, 1e-5, 3e-5])
+    _, state = jax.jit(tx.update)(grads, tx.init(grads))
+    adam = state.inner_state[0]
+    rebuilt = state._replace(
+        inner_state=(adam._replace(nu=st.ScaledArray(adam.nu.data, adam.nu.scale)), optax.EmptyState())
+    )
+    assert_same_bits(jax.jit(tx.update)(grads, rebuilt)[0], jax.jit(tx.update)(grads, state)[0])

@@ -38,10 +38,15 @@ def test_optaxs_arithmetic_on_trees_sees_true_values(compiled, format):
     old, new = st.as_scaled_array((OLD, NEW), format)
     for fn in (optax.tree.norm, optax.tree.sum, optax.tree.max, lambda x: optax.tree.vdot(x, x)):
         np.testing.assert_allclose(compiled(fn)(old), fn(st.asarray(old)), rtol=1e-5)
-    for fn in (lambda a, b: optax.incremental_update(a, b, 0.3), optax.tree.sub, optax.apply_updates):
+    for fn in (optax.tree.sub, optax.apply_updates):
         got = compiled(fn)(new, old)
         assert got["w"].format == format
         assert l2_error(got, fn(*st.asarray((new, old)))) < 2.0**-format.grid.mantissa_bits
+    average = old
+    for _ in range(3):
+        average = compiled(optax.incremental_update)(new, average, 1e-4)
+    assert l2_error(average, st.tree.map(lambda a, b: a + (b - a) * (1 - 1e-4) ** 3, new, old)) < 1e-6
+    assert optax.tree.sum(jax.tree.map(lambda x: jnp.isnan(x).sum(), old)) == 0
     with pytest.raises(ValueError, match="ScaledArray"):
         optax.incremental_update(new, OLD, 0.3)
 
@@ -54,6 +59,7 @@ def test_ones_own_leafwise_arithmetic_raises_or_is_nan():
     with pytest.raises(ValueError, match=r"Use st\.tree\.map"):
         st.asarray(average(old, new))
     assert np.isnan(st.asarray(jax.jit(average)(old, new))["w"]).all()
+    assert np.isnan(jax.jit(lambda tree: jax.tree.map(jnp.negative, tree))(old)["w"]).all()
 
 
 @pytest.mark.parametrize("compiled", [lambda f: f, jax.jit])
@@ -63,3 +69,18 @@ def test_moving_and_choosing_leaves_still_works(compiled):
     assert not np.any(compiled(lambda a: jax.tree.map(jnp.zeros_like, a))(old)["w"])
     by_hand = st.ScaledArray(jnp.float16([1, 2]), jnp.float32(3))
     np.testing.assert_array_equal(compiled(lambda a: jax.tree.map(jnp.copy, a))(by_hand), [3, 6])
+
+
+def test_maps_that_move_donate_or_exchange_leaves_still_work():
+    first, second = jax.devices()[:2]
+    tree = jax.device_put(st.as_scaled_array(OLD), first)
+    with jax.transfer_guard_device_to_host("disallow"):
+        moved = jax.tree.map(lambda x: jax.device_put(x, second), tree)
+    assert_same_bits(jax.tree.map(jax.jit(jnp.copy, donate_argnums=0), moved), tree)
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+
+    @jax.shard_map(mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P())
+    def largest(x):
+        return jax.tree.map(lambda x: jax.lax.pmax(x, "x"), st.as_scaled_array(x))
+
+    np.testing.assert_array_equal(jax.jit(largest)(np.float32([1, 1])), [1])

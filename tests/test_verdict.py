@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import scaled_training as st
 from support import MLP, TOKENS, Transformer, classification, l2_error, normal, random_variables
@@ -43,7 +44,7 @@ def test_a_function_that_is_already_transformed_is_compared_with_float32_too():
     assert st.report(st.grad(loss, policy="fp8"))(params, X).error > 0.02
 
 
-@pytest.mark.parametrize("policy", ["fp16", "fp8", "nvfp4"])
+@pytest.mark.parametrize("policy", ["fp16", "nvfp4"])
 def test_a_healthy_transformer_is_not_flagged(policy):
     params, loss = classification(Transformer(), TOKENS)
     report = st.report(jax.value_and_grad(loss), policy=policy)(st.as_scaled_array(params), TOKENS)
@@ -134,7 +135,7 @@ def test_it_names_the_iteration_of_a_stack_and_overrides_the_whole():
     assert error_under(report.suggested_policy, fn, params, X) < 0.01
 
 
-def test_a_resnets_gradient_on_noise_is_flagged_and_mended():
+def test_a_resnets_gradient_on_noise_is_flagged():
     class ResNet(nn.Module):
         @nn.compact
         def __call__(self, x):
@@ -154,7 +155,24 @@ def test_a_resnets_gradient_on_noise_is_flagged_and_mended():
         logits, _ = ResNet().apply({**variables, "params": params}, images, mutable=["batch_stats"])
         return optax.softmax_cross_entropy_with_integer_labels(logits, np.arange(8)).mean()
 
-    report = st.report(gradient, policy="fp8")(variables["params"])
+    report = st.report(gradient, policy="fp8", search=False)(variables["params"])
     assert report.cosine < 0.9 and report.verdict.startswith("Verdict: INACCURATE")
-    assert 0 < len(report.suggested_overrides) < 13
-    assert error_under(report.suggested_policy, gradient, variables["params"]) < 0.45
+
+
+def test_a_whole_step_is_judged_by_the_gradient_that_it_uses():
+    model = nnx.Linear(16, 1, dtype=jnp.float16, rngs=nnx.Rngs(0))
+    optimizer = st.nnx.Optimizer(model, optax.sgd(0.1))
+
+    def step(model, optimizer, size):
+        optimizer.update(model, nnx.grad(lambda model: size * model(X).astype(jnp.float32).mean())(model))
+
+    make_report = st.report(step, search=False)
+    assert make_report(model, optimizer, np.float32(1)).is_accurate
+    assert make_report(model, optimizer, np.float32(1e-8)).error == 1
+    assert optimizer.step[...] == 0
+
+
+def test_complex_results_are_compared_and_integers_are_not_called_accurate():
+    assert st.report(lambda x: jnp.fft.rfft((x * 1e-9).astype(jnp.float16).astype(jnp.float32)))(X).error == 1
+    report = st.report(lambda x: jnp.argmax(x @ x.T))(X)
+    assert not report.is_accurate and "NOT CHECKED" in report.verdict

@@ -31,8 +31,8 @@ class Format:
 
     dtype: np.dtype
     block_size: int | tuple[int, int] | None
-    scale: str | None
-    signed: bool
+    scale: str | None = None
+    signed: bool = True
 
     def __init__(self, dtype: Any, block_size: Any = None, *, scale: str | None = None, signed: bool = True) -> None:
         grid = _checked_grid(dtype, has_blocks=block_size is not None)

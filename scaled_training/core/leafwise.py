@@ -14,9 +14,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from .rounding import bits_of
+from .mesh import varying_axes
 
 
 class Caller(enum.Enum):
@@ -24,6 +25,7 @@ class Caller(enum.Enum):
     MAP = enum.auto()  # `jax.tree.map`, with a function that may do anything
     REDUCTION = enum.auto()  # Optax's arithmetic on trees, for a number
     ARITHMETIC = enum.auto()  # the same, for a tree
+    AVERAGE = enum.auto()  # the same, for a tree whose small changes must add up
 
 
 def _codes(module: Any, names: str) -> list[Any]:
@@ -34,7 +36,8 @@ _TREE_FILES = {jax.tree.map.__code__.co_filename, jax.tree_util.tree_map.__code_
 _OPTAX = {
     **dict.fromkeys(_codes(optax.tree, "norm sum max min vdot"), Caller.REDUCTION),
     **dict.fromkeys(_codes(optax.tree, "add sub mul div scale add_scale clip"), Caller.ARITHMETIC),
-    **dict.fromkeys(_codes(optax, "incremental_update apply_updates"), Caller.ARITHMETIC),
+    **dict.fromkeys(_codes(optax, "apply_updates"), Caller.ARITHMETIC),
+    **dict.fromkeys(_codes(optax, "incremental_update"), Caller.AVERAGE),
 }
 _TRUSTED = ("flax.", "jax.", "orbax.", "scaled_training.")
 
@@ -56,11 +59,16 @@ def is_spoiled(old: Any, new: Any) -> Any:
     """Whether a map has made a scale that was a power of two into something else. Moving and choosing never do."""
     if new is old or not all(isinstance(x, jax.Array) and x.dtype == jnp.float32 for x in (old, new)):
         return False
-    if not all(isinstance(x, jax.core.Tracer) or x.is_fully_addressable for x in (old, new)):
+    if any(isinstance(x, jax.core.Tracer) for x in (old, new)) and varying_axes(old) != varying_axes(new):
+        return False
+    if not all(isinstance(x, jax.core.Tracer) or (x.is_fully_addressable and not x.is_deleted()) for x in (old, new)):
         return False
     return _is_power_of_two(old) & ~_is_power_of_two(new)
 
 
-def _is_power_of_two(x: jax.Array) -> jax.Array:
+def _is_power_of_two(x: Any) -> Any:
     """Or zero. An average of equal scales may be off by a few of float32's steps."""
-    return jnp.all((bits_of(x) + 4) & 0x7FFFFF <= 8)
+    if not isinstance(x, jax.core.Tracer):
+        with jax.transfer_guard("allow"):
+            x = np.asarray(x)
+    return ((x >= 0) & ((x.view(np.uint32) + np.uint32(4)) & 0x7FFFFF <= 8)).all()

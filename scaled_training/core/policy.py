@@ -63,6 +63,10 @@ class Policy:
         self._check_operands()
         object.__setattr__(self, "overrides", _checked_overrides(self.overrides))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self.__post_init__()  # a pickle of format 1 has no `frozen`
+
     def _check_operands(self) -> None:
         first = self.operands
         for other in (first, self.gradient_operands, self.weight_operands or first):

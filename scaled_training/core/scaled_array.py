@@ -51,6 +51,11 @@ class ScaledArray:
         array.layout, array.outer_scale = layout, outer_scale
         return array
 
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        slots = state[1]  # a pickle of format 1 has a `block_size` and no layout
+        self.data, self.scale, self.outer_scale = slots["data"], slots["scale"], slots.get("outer_scale")
+        self.layout = slots["layout"] if "layout" in slots else Layout(slots["block_size"])
+
     def parts(self) -> dict[str, Any]:
         outer = {"outer_scale": self.outer_scale} if self.layout.has_outer_scale else {}
         return {"data": self.data, "scale": self.scale, **outer}
@@ -60,8 +65,8 @@ class ScaledArray:
 
     def tree_flatten(self) -> tuple[Any, Any]:
         caller = leafwise.caller()
-        if caller in (Caller.REDUCTION, Caller.ARITHMETIC) and all(map(_is_array, self.parts().values())):
-            return [widened(self)], _Widened(self if caller is Caller.ARITHMETIC else None)
+        if caller not in (Caller.OTHER, Caller.MAP) and _is_array(self.data) and _holds_floats(self.scale):
+            return [widened(self)], _Widened(self, caller)
         return tuple(self.parts().values()), _Mapped(self) if caller is Caller.MAP else self.layout
 
     @classmethod
@@ -146,10 +151,11 @@ class _Mapped:
         self.old = old
 
     def __eq__(self, other: object) -> bool:
-        return self.old.layout == (other.old.layout if isinstance(other, _Mapped) else other)
+        layout = other.old.layout if isinstance(other, _Mapped) else other
+        return isinstance(layout, Layout) and self.old.layout.like(layout) == layout
 
     def __hash__(self) -> int:
-        return hash(self.old.layout)
+        return hash(self.old.block_size)
 
     def __repr__(self) -> str:
         return repr(self.old.layout)
@@ -167,10 +173,10 @@ class _Mapped:
 
 
 class _Widened:
-    """Stands for the layout while Optax works on the true values. A tree that it returns is held as `old` was."""
+    """Stands for the layout while Optax works on the true values. A tree is held as `old` was, or in float32."""
 
-    def __init__(self, old: ScaledArray | None) -> None:
-        self.old = old
+    def __init__(self, old: ScaledArray, caller: Caller) -> None:
+        self.old, self.caller = old, caller
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Widened)
@@ -179,14 +185,20 @@ class _Widened:
         return 0
 
     def rebuild(self, x: jax.Array) -> Any:
-        if self.old is None:
+        if self.caller is Caller.REDUCTION:
             return x
+        if self.caller is Caller.AVERAGE:
+            return ScaledArray(x, jnp.ones((), jnp.float32))
         seed = noise.step_seed(jnp.sum(rounding.bits_of(x.astype(jnp.float32)), dtype=jnp.int32))
         return ScaledArray.of(self.old.layout, *scaling.narrow(x, self.old.format, seed=seed))
 
 
 def _is_array(x: Any) -> bool:
     return isinstance(x, jax.Array | np.ndarray | np.generic)
+
+
+def _holds_floats(x: Any) -> bool:
+    return _is_array(x) and jnp.issubdtype(x.dtype, jnp.floating)
 
 
 def _is_readable(x: Any) -> bool:

@@ -25,8 +25,17 @@ def freeze(tx: DynamicRescale, frozen: Collection[Path]) -> DynamicRescale:
     def hidden(tree: Any) -> Any:
         return replaced(lambda _: optax.MaskedNode(), tree)
 
+    def init(params: Any) -> Any:
+        try:
+            return tx.init(hidden(params))
+        except AttributeError as error:
+            error.add_note(
+                "The optimizer sees a frozen parameter as an optax.MaskedNode. Make masks with jax.tree.map."
+            )
+            raise
+
     def propose(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Proposal:
         proposal = tx.propose(hidden(updates), state, hidden(params), **extra_args)
         return proposal._replace(updates=replaced(lambda _: None, proposal.updates))
 
-    return from_parts(lambda params: tx.init(hidden(params)), propose, tx.policy) if frozen else tx
+    return from_parts(init, propose, tx.policy) if frozen else tx

@@ -33,8 +33,10 @@ def frozen_paths(params: Any, patterns: str | Iterable[Any]) -> frozenset[Path]:
             f"`frozen` takes patterns of parameters' paths, such as ['encoder', '*/bias']; got {patterns!r}."
         )
     paths, texts = _paths(params), [each for each in given if isinstance(each, str)]
+    exact = {tuple(map(str, each)) for each in given if isinstance(each, tuple)}
+    texts += ["/".join(path) for path in exact.difference(paths)]
     check_patterns(texts, paths, "frozen pattern", "parameter")
-    return frozenset(path for path in paths if path in given or any(matches(text, path) for text in texts))
+    return frozenset(path for path in paths if path in exact or any(matches(text, path) for text in texts))
 
 
 def _paths(params: Any) -> list[Path]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,10 +14,11 @@ import optax
 from jax.dtypes import float0
 
 from ..core import noise, scheduling, storage
+from ..core.layout import Layout
 from ..core.markers import policy_scope
 from ..core.measuring import any_non_finite
 from ..core.policy import Policy, PolicyLike
-from ..core.scaled_array import is_scaled, widened_cheaply
+from ..core.scaled_array import ScaledArray, is_scaled, widened_cheaply
 from .initialize import create_like, init_narrow
 from .inspection import looks_for_non_finite
 from .moments import Slot, map_state
@@ -76,7 +78,7 @@ def dynamic_rescale(tx: optax.GradientTransformation, policy: PolicyLike = "fp16
 
     @policy_scope("fp32")
     def propose(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Proposal:
-        grads, wide_state = _widen(updates), map_state(lambda _, leaf: widened_cheaply(leaf), state.inner_state)
+        grads, wide_state = _widen(updates), map_state(_read, state.inner_state)
         run = functools.partial(inner.update, grads, wide_state, _widen(params), **_widen(extra_args))
         (updates, new_state), structure = run(), jax.tree.structure(grads)
         if structure not in handles_non_finite:
@@ -98,6 +100,14 @@ def from_parts(init: Callable[[Any], Any], propose: Callable[..., Proposal], pol
     transformation = DynamicRescale(init, update)  # type: ignore[arg-type]
     transformation.policy, transformation.propose = policy, propose
     return transformation
+
+
+def _read(slot: Slot, leaf: Any) -> Any:
+    """A second moment is unsigned, also if it was saved as data and scale and put together again by hand."""
+    if slot.order == 2 and is_scaled(leaf) and leaf.layout.named_format is None:
+        layout = Layout.of(dataclasses.replace(leaf.format, signed=False), leaf.shape)
+        leaf = ScaledArray.of(layout, leaf.data, leaf.scale)
+    return widened_cheaply(leaf)
 
 
 def _any_non_finite(tree: Any) -> jax.Array:

@@ -34,7 +34,7 @@ def sketch(x: Any) -> tuple[jax.Array, jax.Array]:
 
     Past `_SKETCH` entries, they are summed into that many with fixed random signs. That keeps a distance to about 1%.
     """
-    x = unsharded(jnp.asarray(x, jnp.float32)).ravel()
+    x = unsharded(jnp.asarray(jnp.stack([x.real, x.imag]) if jnp.iscomplexobj(x) else x, jnp.float32)).ravel()
     if x.size <= _SKETCH:
         return x, jnp.zeros((), jnp.int32)
     x = jnp.pad(x, (0, -x.size % _SKETCH)).reshape(-1, _SKETCH)

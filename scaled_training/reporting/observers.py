@@ -21,10 +21,12 @@ from ..core.products import HIGHEST
 from ..core.storage import is_float
 from ..transform.emit.operation import Op, Value
 from ..transform.label import Labels
+from ..transform.label.flow import Flow
+from ..transform.label.values import find_gradients
 from ..transform.observer import Observer
 from ..transform.plan import Plan
 from ..transform.plan.draft import KEEP
-from ..transform.program import Step
+from ..transform.program import Node, Program, Step
 from ..transform.registry import Family, family_of
 from .naming import Namer, direction_of, source_line
 from .rows import Tensor
@@ -38,6 +40,17 @@ class Planned(Observer):
     plan: Plan
     labels: Labels
     layer: Namer
+    used_gradients: list[Any]
+
+    def taps(self, program: Program) -> list[Node]:
+        """The gradients that the function goes on to use. In a training step's results, the old weights hide them."""
+        gradients = find_gradients(Flow(program)) - set(program.outputs)
+        users = (step for step in program.steps if not (step.place.is_backward or step.place.is_differentiated))
+        reads = (x for step in users if gradients.isdisjoint(step.outputs) for x in step.reads() if x in gradients)
+        return [node for node in dict.fromkeys(reads) if node.has_type(jnp.floating) and node.size]
+
+    def tapped(self, arrays: Sequence[Any]) -> None:
+        self.used_gradients = list(arrays)
 
     def planned(self, plan: Plan, labels: Labels) -> None:
         self.plan, self.labels, self.layer = plan, labels, Namer([leaf.path for leaf in labels.arguments])

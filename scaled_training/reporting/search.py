@@ -36,6 +36,7 @@ class Findings:
     limits: Limits
     outputs: list[str]  # the results whose own error is too large
     is_inaccurate: bool
+    has_backward_pass: bool
     storage_error: float = 0.0
     noise: list[str] = dataclasses.field(default_factory=list)  # the results that are zero but for rounding
     layers: list[Layer] = dataclasses.field(default_factory=list)
@@ -88,7 +89,9 @@ class Judge:
         outputs = [
             name for name, excess in zip(names, self._leaf_excess(errors, self._limits), strict=True) if excess > 1
         ]
-        found = Findings(self._limits, outputs, self._excess(errors, self._limits) > 1)
+        found = Findings(
+            self._limits, outputs, self._excess(errors, self._limits) > 1, bool(self._seen.labels.gradients)
+        )
         if np.any(errors.leaves > _MARGIN * self._limits.of_leaves(errors)):
             found.noise = list(itertools.compress(names, self._is_noise))
         alarming = sorted((row for row in rows if row.is_alarming), key=lambda row: -row.error)

@@ -67,14 +67,18 @@ class Report:
         self.first_non_finite = first_non_finite
         self.without_rule = [{"primitive": p, "source": line, "count": n} for (p, line), n in without_rule.items()]
         self.measured_rescales = measured_rescales
-        self.is_accurate = not (found.is_inaccurate or self.flagged_layers or first_non_finite)
+        self._misses_gradient = found.has_backward_pass and not errors.is_gradient.any()
+        self.is_accurate = bool(leaf_errors) and not (found.is_inaccurate or self.flagged_layers or first_non_finite)
 
     @property
     def verdict(self) -> str:
         cosine = "" if self.cosine is None else f", gradient cosine {self.cosine:.3f}"
         figures = f"error {_percent(self.error)} against float32{cosine}; its formats explain up to {self._limit:.1%}"
         if self.is_accurate:
-            return f"Verdict: accurate ({figures})."
+            unseen = " Its gradient could not be compared: report on that by itself." if self._misses_gradient else ""
+            return f"Verdict: accurate ({figures}).{unseen}"
+        if not self.errors:
+            return "Verdict: NOT CHECKED. The function returns no float array to compare."
         causes = [f"the {cast['dtype']} at {cast['source']}" for cast in self.flagged_casts]
         causes += [f"the stored {parameter.name}" for parameter in self._found.parameters]
         causes += [layer.name for layer in self._found.layers]

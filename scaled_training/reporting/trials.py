@@ -7,11 +7,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..core.paths import path_of
 from ..core.policy import Policy
-from ..core.storage import asarray, is_array, is_float
+from ..core.storage import asarray, is_array
 from ..transform.autoscale import Transform
 from ..transform.compat import RUN_ONCE
 from ..transform.emit import emit
@@ -35,6 +36,10 @@ def split(call: Any) -> tuple[list[Any], Any]:
     )
 
 
+def _is_comparable(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.inexact) and x.size > 0
+
+
 class Programs:
     """The compiled programs for calls of one form."""
 
@@ -48,16 +53,18 @@ class Programs:
         self.reference = self._jit(self._reference)
 
     def results(self, arrays: Sequence[Any], policy: Policy, observer: Planned, emitter: Any = emit) -> list[Any]:
-        """A sketch of each of the function's float results."""
+        """A sketch of each of the function's float results, and of the gradients that it uses."""
         treedef, static, _ = self.form
         fn, args, kwargs = jax.tree.unflatten(
             treedef, [s if x is None else x for x, s in zip(arrays, static, strict=True)]
         )
         results = Transform(policy, plain_results=True, observer=observer, emit=emitter)(fn)(*args, **kwargs)
         keyed = [(keys, x) for keys, x in jax.tree.leaves_with_path(asarray(results)) if is_array(x)]
-        self._positions = [index for index, (_, x) in enumerate(keyed) if is_float(x) and x.size]
-        self.names = ["/".join(path_of(keyed[index][0])) for index in self._positions]
-        return [sketch(keyed[index][1]) for index in self._positions]
+        chosen = {i: ("/".join(path_of(keys)), x) for i, (keys, x) in enumerate(keyed) if _is_comparable(x)}
+        used, observer.used_gradients = observer.used_gradients, []
+        chosen |= {i - len(used): (f"(gradient {i}, of shape {x.shape})", x) for i, x in enumerate(used)}
+        self._positions, self.names = list(chosen), [name for name, _ in chosen.values()]
+        return [sketch(x) for _, x in chosen.values()]
 
     def _reference(self, arrays: Sequence[Any], shakes: jax.Array) -> list[Any]:
         return self.results(arrays, self.policy, Planned(), functools.partial(emulation.reference, shakes))

@@ -14,7 +14,7 @@ from ..core.paths import Path, path_of
 from ..core.policy import DEFAULT_POLICY, Policy, PolicyLike
 from ..core.storage import asarray, is_state
 from ..core.views import frozen_paths
-from .boundary import Arguments
+from .boundary import Arguments, Leaf
 from .emit import emit
 from .label import Labels
 from .nnx_objects import call_with_objects, has_objects
@@ -57,11 +57,17 @@ class Transform:
     def _run(self, policy: Policy, differentiated: Sequence[int], fn: Any, args: Any, kwargs: Any) -> Any:
         arguments = Arguments(args, kwargs, differentiated)
         program, results = trace(fn, arguments)
-        scaled_results = any(leaf.stored for leaf in arguments.leaves) and not self.plain_results
-        labels = Labels(program, arguments.leaves, results.leaves, policy, carry=scaled_results)
+        taps, scaled_results = (
+            self.observer.taps(program),
+            any(x.stored for x in arguments.leaves) and not self.plain_results,
+        )
+        program.outputs, leaves = program.outputs + taps, results.leaves + [Leaf((), None, None)] * len(taps)
+        labels = Labels(program, arguments.leaves, leaves, policy, carry=scaled_results)
         plan = make_plan(program, labels, scaled_results)
         self.observer.planned(plan, labels)
-        return results.rebuild(self.emit(plan, labels, arguments.arrays, self.observer))
+        arrays = self.emit(plan, labels, arguments.arrays, self.observer)
+        self.observer.tapped(arrays[len(results.leaves) :])
+        return results.rebuild(arrays)
 
 
 def _call_nested(fn: Callable[..., Any], policy: Policy | None, args: Any, kwargs: Any) -> Any:

@@ -7,11 +7,18 @@ from typing import Any
 from ..core.formats import Format
 from .label import Labels
 from .plan import Plan
-from .program import Step
+from .program import Node, Program, Step
 
 
 class Observer:
     compares = False  # whether rounded operands take their unrounded values along
+
+    def taps(self, program: Program) -> list[Node]:
+        """Values inside the program that it wants as results too. `tapped` then gets them."""
+        return []
+
+    def tapped(self, arrays: Sequence[Any]) -> None:
+        """The program has been emitted."""
 
     def planned(self, plan: Plan, labels: Labels) -> None:
         """A plan is about to be emitted."""
