@@ -8,8 +8,9 @@ from scaled_training.configs import shakespeare
 
 get_config = shakespeare.get_config
 
+_NARROW = st.Format("bfloat16")
 MIXED_PRECISION = dataclasses.replace(
-    st.Policy.of("fp32"), activations="bfloat16", operands="bfloat16", gradient_operands="bfloat16"
+    st.Policy.of("fp32"), activations=_NARROW, operands=_NARROW, gradient_operands=_NARROW
 )
 
 

@@ -31,7 +31,7 @@ def _partitioned(base: Any) -> type:
         return _blank, (base,), self.__getstate__()
 
     methods = {"replace": replace, "set_value": set_value, "__reduce_ex__": reduce}
-    return type(base)(base.__name__, (base,), {"__slots__": (), **methods})
+    return type(base)(base.__name__, (base,), {"__slots__": (), "_is_partitioned": True, **methods})
 
 
 def _for_each_part(held: Any, new: Any) -> Any:
@@ -49,10 +49,10 @@ def _blank(base: Any) -> Any:
 
 def fit_metadata(variable: Any) -> Any:
     """Gives a scaled variable that is meant for a mesh such a subclass of its type, in place."""
-    is_stock = is_variable(variable) and type(variable).replace is nnx.Variable.replace
+    is_stock = is_variable(variable) and not hasattr(type(variable), "_is_partitioned")
     has_mesh = is_stock and (variable.get_metadata().get("out_sharding") or not jax.sharding.get_abstract_mesh().empty)
     if has_mesh and is_scaled(variable.get_raw_value()):
-        object.__setattr__(variable, "__class__", _partitioned(type(variable)))
+        object.__setattr__(variable, "__class__", _partitioned(variable.__class__))
     return variable
 
 
@@ -74,8 +74,8 @@ def as_variables(opt_state: Any, params: Any) -> Any:
 
 
 def _constrained(variable: Any) -> Any:
-    metadata, mesh = variable.get_metadata(), jax.sharding.get_abstract_mesh()
-    mesh = metadata.get("mesh") or mesh
+    metadata = variable.get_metadata()
+    mesh: Any = metadata.get("mesh") or jax.sharding.get_abstract_mesh()
     if metadata.get("out_sharding") and metadata.get("eager_sharding") and not mesh.empty and mesh.are_all_axes_auto:
         shardings = nnx.get_named_sharding(variable, mesh).get_raw_value()
         variable.set_raw_value(jax.lax.with_sharding_constraint(variable.get_raw_value(), shardings))

@@ -38,7 +38,7 @@ def sketch(x: Any) -> tuple[jax.Array, jax.Array]:
     if x.size <= _SKETCH:
         return x, jnp.zeros((), jnp.int32)
     x = jnp.pad(x, (0, -x.size % _SKETCH)).reshape(-1, _SKETCH)
-    signed = jnp.where(noise_bits(np.uint32(0), x.shape) >> 31 == 0, x, -x)
+    signed = jnp.where(noise_bits(jnp.uint32(0), x.shape) >> 31 == 0, x, -x)
     parts = jnp.where(jnp.isfinite(x), signed, 0), (~jnp.isfinite(x)).astype(jnp.int32)
     return reduce_together(parts, (jnp.add, jnp.add), [0])
 
