@@ -41,6 +41,9 @@ def fine_tuning_config(pretrained: str, *, learning_rate: float) -> ConfigDict:
     config.policy = "fp8"
     config.lora_rank = 0
     config.lora_alpha = 32.0
+    # Adapters need ten times the rate. It is arithmetic on a reference, so that it follows --config.lora_rank.
+    has_no_adapters = 1 // (1 + config.get_ref("lora_rank") ** 2)
+    config.learning_rate = (10 - 9 * has_no_adapters).to_float() * learning_rate
     config.export = "float32"
     config.log_every_steps = 10
     config.eval_tokens = 8192

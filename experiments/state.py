@@ -20,9 +20,6 @@ from .devices import Devices
 from .errors import UserError
 from .task import PyTree, Task
 
-# For a program that runs once, such as a model's initializers: optimizing it takes longer than running it.
-RUN_ONCE = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
-
 
 class State(NamedTuple):
     train: Any  # st.TrainState, or Flax's under the policy `none`.

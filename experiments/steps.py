@@ -1,9 +1,7 @@
 """The compiled functions of a run's state."""
 
-import ctypes
 import functools
-import platform
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -14,6 +12,7 @@ from clu.metrics import Average
 import scaled_training as st
 from scaled_training.core.scaled_array import is_scaled
 
+from .allocator import release_freed_memory
 from .devices import Devices
 from .state import State, map_frozen
 from .task import Aux, Batch, PyTree, Task
@@ -56,10 +55,19 @@ class Steps:
 
     def compile_train_step(self, state: State, batch: Batch) -> jax.stages.Compiled:
         """`train_step`, reusing the state's memory. It refuses a state of another type, so it can't compile again."""
+        return self.lower_train_step(state, batch)()
+
+    def lower_train_step(self, state: State, batch: Batch) -> Callable[[], jax.stages.Compiled]:
+        """Traces `train_step`, and returns the function that compiles it, which another thread may call."""
         shardings = (jax.tree.map(lambda leaf: leaf.sharding, state), self.devices.replicated)
-        compiled = jax.jit(self.train_step, donate_argnums=0, out_shardings=shardings).lower(state, batch).compile()
-        _release_freed_memory()
-        return compiled
+        lowered = jax.jit(self.train_step, donate_argnums=0, out_shardings=shardings).lower(state, batch)
+
+        def compile() -> jax.stages.Compiled:
+            compiled = lowered.compile()
+            release_freed_memory()
+            return compiled
+
+        return compile
 
     def _gradients(self, state: State, batch: Batch) -> tuple[PyTree, PyTree, dict[str, jax.Array]]:
         if self.task.policy is None:
@@ -112,12 +120,6 @@ class Steps:
 
 def _is_none(x: Any) -> bool:
     return x is None
-
-
-def _release_freed_memory() -> None:
-    """glibc would keep the hundreds of megabytes that loading and compiling have freed."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _mean(averages: Iterable[Average]) -> float:

@@ -60,6 +60,28 @@ class Context(NamedTuple):
     start: jax.Array | int  # the first token's place in the cache
 
 
+class ResidualBlock(nnx.Module):
+    """Adds attention to the stream, and then an MLP. Each branch normalizes its own input."""
+
+    def __init__(self, dropout_rate: float):
+        self.dropout = nnx.Dropout(dropout_rate)
+
+    def __call__(
+        self, x: jax.Array, context: Context, cache: jax.Array | None, dropout_key: jax.Array | None
+    ) -> tuple[jax.Array, Any]:
+        weights_key, attention_key, mlp_key = split_key(dropout_key, 3)
+        dropout = functools.partial(self.dropout, deterministic=dropout_key is None)
+        attended, cache = self.attention_branch(x, context, cache, weights_key)
+        x = x + dropout(attended, rngs=attention_key)
+        return x + dropout(self.mlp_branch(x), rngs=mlp_key), cache
+
+    def attention_branch(self, x: jax.Array, *arguments: Any) -> tuple[jax.Array, Any]:
+        raise NotImplementedError
+
+    def mlp_branch(self, x: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+
 class Decoder(nnx.Module):
     """A decoder-only transformer: `(batch, length)` token ids to `(batch, length, vocab_size)` next-token logits.
 

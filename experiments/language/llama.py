@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from .decoder import ACTIVATIONS, Adapters, Context, Decoder, Linear, attend, embedding, split_key
+from .decoder import ACTIVATIONS, Adapters, Context, Decoder, Linear, ResidualBlock, attend, embedding
 from .rotary import Rotary
 
 
@@ -35,6 +35,10 @@ class LlamaArchitecture:
     output_bias: bool = False
     mlp_bias: bool = False
     query_key_norm: bool = False
+
+    @property
+    def head_name(self) -> str:
+        return "embed_tokens" if self.tied_head else "lm_head"
 
     def build(self, **options: Any) -> "Llama":
         return Llama(self, **options)
@@ -82,22 +86,19 @@ class GatedMLP(nnx.Module):
         return self.down_proj(ACTIVATIONS[self.activation](self.gate_proj(x)) * self.up_proj(x))
 
 
-class Layer(nnx.Module):
+class Layer(ResidualBlock):
     def __init__(self, architecture: LlamaArchitecture, dropout_rate: float, adapters: Adapters | None, rngs: nnx.Rngs):
+        super().__init__(dropout_rate)
         self.input_layernorm = _norm(architecture.features, architecture, rngs)
         self.self_attn = Attention(architecture, dropout_rate, adapters, rngs)
         self.post_attention_layernorm = _norm(architecture.features, architecture, rngs)
         self.mlp = GatedMLP(architecture, adapters, rngs)
-        self.dropout = nnx.Dropout(dropout_rate)
 
-    def __call__(
-        self, x: jax.Array, context: Context, cache: jax.Array | None, dropout_key: jax.Array | None
-    ) -> tuple[jax.Array, Any]:
-        weights_key, attention_key, mlp_key = split_key(dropout_key, 3)
-        dropout = functools.partial(self.dropout, deterministic=dropout_key is None)
-        attended, cache = self.self_attn(self.input_layernorm(x), context, cache, weights_key)
-        x = x + dropout(attended, rngs=attention_key)
-        return x + dropout(self.mlp(self.post_attention_layernorm(x)), rngs=mlp_key), cache
+    def attention_branch(self, x: jax.Array, *arguments: Any) -> tuple[jax.Array, Any]:
+        return self.self_attn(self.input_layernorm(x), *arguments)
+
+    def mlp_branch(self, x: jax.Array) -> jax.Array:
+        return self.mlp(self.post_attention_layernorm(x))
 
 
 class Llama(Decoder):

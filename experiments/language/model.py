@@ -4,14 +4,24 @@ Modules carry the names that GPT-2 checkpoints use, so a layer has one name in t
 """
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from .decoder import ACTIVATIONS, INIT_STDDEV, Adapters, Context, Decoder, Linear, attend, embedding, split_key
+from .decoder import (
+    ACTIVATIONS,
+    INIT_STDDEV,
+    Adapters,
+    Context,
+    Decoder,
+    Linear,
+    ResidualBlock,
+    attend,
+    embedding,
+    split_key,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +45,10 @@ class Architecture:
     @property
     def head_features(self) -> int:
         return self.features // self.num_heads
+
+    @property
+    def head_name(self) -> str:
+        return "wte" if self.tied_head else "lm_head"
 
     def build(self, **options: Any) -> "GPT2":
         return GPT2(self, **options)
@@ -87,22 +101,19 @@ class MLP(nnx.Module):
         return self.c_proj(ACTIVATIONS[self.activation](self.c_fc(x)))
 
 
-class Block(nnx.Module):
+class Block(ResidualBlock):
     def __init__(self, architecture: Architecture, dropout_rate: float, adapters: Adapters | None, rngs: nnx.Rngs):
+        super().__init__(dropout_rate)
         self.ln_1 = _norm(architecture, rngs)
         self.attn = Attention(architecture, dropout_rate, adapters, rngs)
         self.ln_2 = _norm(architecture, rngs)
         self.mlp = MLP(architecture, adapters, rngs)
-        self.dropout = nnx.Dropout(dropout_rate)
 
-    def __call__(
-        self, x: jax.Array, context: Context, cache: jax.Array | None, dropout_key: jax.Array | None
-    ) -> tuple[jax.Array, Any]:
-        weights_key, attention_key, mlp_key = split_key(dropout_key, 3)
-        dropout = functools.partial(self.dropout, deterministic=dropout_key is None)
-        attended, cache = self.attn(self.ln_1(x), context, cache, weights_key)
-        x = x + dropout(attended, rngs=attention_key)
-        return x + dropout(self.mlp(self.ln_2(x)), rngs=mlp_key), cache
+    def attention_branch(self, x: jax.Array, *arguments: Any) -> tuple[jax.Array, Any]:
+        return self.attn(self.ln_1(x), *arguments)
+
+    def mlp_branch(self, x: jax.Array) -> jax.Array:
+        return self.mlp(self.ln_2(x))
 
 
 class GPT2(Decoder):

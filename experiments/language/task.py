@@ -1,5 +1,6 @@
 """Next-token prediction, as a task for the training loop."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Mapping
@@ -13,13 +14,15 @@ import optax
 from flax import nnx
 from ml_collections import ConfigDict
 
+import scaled_training as st
 from scaled_training.core.paths import path_of
+from scaled_training.transform.compat import RUN_ONCE
 
 from ..buckets import absolute, as_path
 from ..config import require
 from ..errors import UserError
 from ..files import write_text
-from ..state import RUN_ONCE, Unread
+from ..state import Unread
 from ..task import Aux, Batch, PyTree, Task
 from ..workdir import read_config, read_summary
 from .dataset import Dataset
@@ -109,6 +112,7 @@ class LanguageTask(Task):
         self.graphdef, self.abstract_params = nnx.split(nnx.eval_shape(lambda: self._model(jax.random.key(0))))
         if self.adapters:
             self.frozen = _base_patterns(self.abstract_params)
+            self.policy = self.policy and _adapted(self.policy, architecture.head_name)
         self.total_steps = config.num_steps
         self.eval_every_steps = config.eval_every_steps
         self.units_per_example = config.sequence_length
@@ -246,6 +250,18 @@ class LanguageTask(Task):
 def _base_patterns(params: nnx.State) -> tuple[str, ...]:
     """Patterns for every parameter that is not an adapter's."""
     return tuple(sorted({str(path[-1]) for path, x in nnx.to_flat_state(params) if not isinstance(x, nnx.LoRAParam)}))
+
+
+def _adapted(policy: st.Policy, head: str) -> st.Policy:
+    """Spares the adapters' products and the frozen head from 8 bits. The user's own overrides still win.
+
+    A head is multiplied in 16 bits anyway, and an adapter's products are too thin to gain from fewer.
+    """
+    spared = {head: st.Policy.of("fp16")} if policy.frozen.bits <= 8 else {}
+    if policy.operands.bits <= 8:
+        stored = {field: getattr(policy, field) for field in ("first_moment", "second_moment")}
+        spared["lora"] = dataclasses.replace(st.Policy.of("bf16"), params=st.Format(jnp.float16), **stored)
+    return dataclasses.replace(policy, overrides=(*spared.items(), *policy.overrides))
 
 
 def _decays(keys: Any, leaf: Any) -> bool:

@@ -1,13 +1,25 @@
 """That the benchmark runs and counts bytes rightly. Its timings are not judged here."""
 
+import re
+from unittest import mock
+
 import jax
 import pytest
 
 from scaled_training.experiments.benchmarks import __main__ as command
 from scaled_training.experiments.benchmarks.contenders import USUAL_CONTENDERS
+from scaled_training.experiments.benchmarks.h100 import fine_tuning
 from scaled_training.experiments.benchmarks.h100.hlo import read_entry
 from scaled_training.experiments.benchmarks.h100.roofline import kernels
 from scaled_training.experiments.benchmarks.workloads import H100_WORKLOADS, MLP, Workload, workloads
+
+
+@pytest.fixture(scope="module", autouse=True)
+def compile_quickly():
+    """No figure that is judged here depends on LLVM's optimizer."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def test_it_prints_a_row_for_each_contender(monkeypatch, capsys):
@@ -84,6 +96,26 @@ def test_the_h100_table_is_labelled_as_modelled(monkeypatch, capsys):
     assert (mixed[2], mixed[3], ours[3]) == (1, 0.02, 0.01)
 
 
+def test_the_fine_tuning_table_is_of_llama_3_8b_with_a_bfloat16_baseline(monkeypatch, capsys):
+    """The steps are only traced here, and the compiler's figures are stood in for by the arguments' bytes."""
+    matmuls = []
+
+    def trace(device, step, state, batch):
+        matmuls.append(re.findall(r"dot_general.*: \(tensor<.*?x(\w+)>,", jax.jit(step).lower(state, batch).as_text()))
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
+        sizes = {"argument": size, "temp": 2e9, "output": size, "alias": size - 1e9}
+        return mock.Mock(memory_analysis=lambda: mock.Mock(**{f"{k}_size_in_bytes": v for k, v in sizes.items()}))
+
+    monkeypatch.setattr(command, "absent_h100", lambda: None)
+    monkeypatch.setattr(fine_tuning, "compile_step", trace)
+    command.main(["--h100", "--fine-tune", "16", "--contenders", "flax-bfloat16"])
+    title, *_, row = capsys.readouterr().out.splitlines()
+    state = (2 * 8_030_261_248 + 12 * 41_943_040) / 1e9  # the model's parameters, and the adapters'
+    assert "XLA's figure" in title
+    assert [float(x) for x in row.split()[1:]] == pytest.approx([state, 3, state + 3], abs=0.01)
+    assert sum(kind.endswith("bf16") for kind in matmuls[0]) > 0.9 * len(matmuls[0])
+
+
 @pytest.mark.parametrize("name", H100_WORKLOADS)
 def test_the_h100_models_give_a_logit_for_each_label(name):
     workload = H100_WORKLOADS[name]
@@ -94,7 +126,12 @@ def test_the_h100_models_give_a_logit_for_each_label(name):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["--models", "llama"], "--h100 has models of its own"), (["--kernels", "3"], "needs --h100")],
+    [
+        (["--models", "llama"], "--h100 has models of its own"),
+        (["--kernels", "3"], "needs --h100"),
+        (["--fine-tune", "0"], "needs --h100"),
+        (["--h100", "--fine-tune", "0", "--contenders", "qwix-fp8"], "compares flax-bfloat16 and the presets"),
+    ],
 )
 def test_bad_arguments(arguments, message, capsys):
     with pytest.raises(SystemExit):

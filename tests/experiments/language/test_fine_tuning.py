@@ -72,9 +72,13 @@ def test_lora_in_fp8_learns_replies_and_leaves_the_base_alone(llama, lines_file,
     scale = 2 ** np.ceil(np.log2(np.abs(original).max() / 448))
     np.testing.assert_array_equal(stored, (original / scale).astype(ml_dtypes.float8_e4m3fn).astype(np.float32) * scale)
 
+    np.testing.assert_allclose(
+        load_params(workdir)["lm_head"]["embedding"], llama.tensors["lm_head.weight"], rtol=2**-11
+    )
+
     shutil.rmtree(llama.folder)
     (tmp_path / "data.jsonl").unlink()
-    assert printed("--workdir", workdir, "--predict", "31415") == "ok\n"
+    assert printed("--workdir", workdir, "--predict", "31415", "--config.batch_size=8") == "ok\n"
 
 
 def test_a_float32_lora_run_is_scored_and_continued_as_numpy_does(llama, lines_file, read_weights, printed, tmp_path):
@@ -128,6 +132,11 @@ def test_the_state_is_narrow_and_sharded_before_the_next_tensor_is_read(llama, t
     assert (kernel.data.dtype, kernel.data.addressable_data(0).shape) == (np.float16, (1, 16, 24))
     for got, want in zip(*map(jax.tree.leaves, (state.arrays(), expected)), strict=True):
         assert (got.shape, got.dtype, got.sharding) == (want.shape, want.dtype, want.sharding)
+
+
+def test_adapters_get_ten_times_the_default_rate_but_never_another_than_the_one_given():
+    overrides = [{}, {"lora_rank": 8}, {"lora_rank": 8, "learning_rate": 0.5}, {"learning_rate": 0.5, "lora_rank": 1}]
+    assert [load_config("finetune_llama", **each).learning_rate for each in overrides] == [1e-4, 1e-3, 0.5, 0.5]
 
 
 def test_stacked_norms_and_biases_do_not_decay(make_llama, text_file, tmp_path):
