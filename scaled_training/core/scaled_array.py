@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,10 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import serialization
 
-from . import leafwise, noise, rounding, scaling
+from . import leafwise, scaling
 from .formats import Format
 from .layout import Layout
-from .leafwise import Caller
 from .markers import refuse_derivative
 
 
@@ -64,10 +64,7 @@ class ScaledArray:
         return [(jax.tree_util.GetAttrKey(name), part) for name, part in self.parts().items()], self.layout
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        caller = leafwise.caller()
-        if caller not in (Caller.OTHER, Caller.MAP) and _is_array(self.data) and _holds_floats(self.scale):
-            return [widened(self)], _Widened(self, caller)
-        return tuple(self.parts().values()), _Mapped(self) if caller is Caller.MAP else self.layout
+        return leafwise.flatten(self, sys._getframe().f_back)
 
     @classmethod
     def tree_unflatten(cls, layout: Any, children: Any) -> Any:
@@ -142,63 +139,6 @@ class ScaledArray:
 
     # Filled in below.
     __getitem__: Callable[..., jax.Array]
-
-
-class _Mapped:
-    """A layout that remembers its array, for as long as one `jax.tree.map` takes."""
-
-    def __init__(self, old: ScaledArray) -> None:
-        self.old = old
-
-    def __eq__(self, other: object) -> bool:
-        layout = other.old.layout if isinstance(other, _Mapped) else other
-        return isinstance(layout, Layout) and self.old.layout.like(layout) == layout
-
-    def __hash__(self) -> int:
-        return hash(self.old.block_size)
-
-    def __repr__(self) -> str:
-        return repr(self.old.layout)
-
-    def rebuild(self, *parts: Any) -> ScaledArray:
-        """With a spoiled scale, reading the array raises. In a trace that isn't known yet, so it reads as NaN."""
-        new = ScaledArray.of(self.old.layout, *parts)
-        is_alike = _is_array(new.data) and _is_array(self.old.data) and new.data.shape == self.old.data.shape
-        spoiled = is_alike and leafwise.is_spoiled(self.old.scale, new.scale)
-        if isinstance(spoiled, jax.core.Tracer):
-            new.scale = jnp.where(spoiled, np.nan, new.scale)
-        elif spoiled:
-            new.layout = new.layout._replace(spoiled=True)
-        return new
-
-
-class _Widened:
-    """Stands for the layout while Optax works on the true values. A tree is held as `old` was, or in float32."""
-
-    def __init__(self, old: ScaledArray, caller: Caller) -> None:
-        self.old, self.caller = old, caller
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Widened)
-
-    def __hash__(self) -> int:
-        return 0
-
-    def rebuild(self, x: jax.Array) -> Any:
-        if self.caller is Caller.REDUCTION:
-            return x
-        if self.caller is Caller.AVERAGE:
-            return ScaledArray(x, jnp.ones((), jnp.float32))
-        seed = noise.step_seed(jnp.sum(rounding.bits_of(x.astype(jnp.float32)), dtype=jnp.int32))
-        return ScaledArray.of(self.old.layout, *scaling.narrow(x, self.old.format, seed=seed))
-
-
-def _is_array(x: Any) -> bool:
-    return isinstance(x, jax.Array | np.ndarray | np.generic)
-
-
-def _holds_floats(x: Any) -> bool:
-    return _is_array(x) and jnp.issubdtype(x.dtype, jnp.floating)
 
 
 def _is_readable(x: Any) -> bool:
