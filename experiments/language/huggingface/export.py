@@ -1,5 +1,6 @@
 """Writes trained parameters in the layouts that transformers, vLLM and PEFT read."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -169,7 +170,11 @@ def _save(tensors: dict[str, np.ndarray], path: Path) -> None:
     # safetensors writes an array's memory as it lies, whatever its strides.
     contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     with replacing(path) as partial:
+        partial.touch()
+        usual_mode = partial.stat().st_mode
         try:
             safetensors.numpy.save_file(contiguous, partial, metadata={"format": "pt"})
+            with contextlib.suppress(OSError):  # A mounted bucket has no modes.
+                partial.chmod(usual_mode)  # safetensors makes a file that a server's own user couldn't read.
         except safetensors.SafetensorError as error:
             raise UserError(f"Can't write the weights in {path.parent}: {error}. Make room and run again.") from error

@@ -35,6 +35,7 @@ def test_each_format_replaces_the_last_and_holds_the_nearest_values(llama, read_
 
     pretrained.export(params, out, "bfloat16")
     assert sorted(path.name for path in out.glob("*safetensors*")) == ["model.safetensors"]
+    assert (out / "model.safetensors").stat().st_mode == (out / "config.json").stat().st_mode
     rounded = {name: tensor.astype(ml_dtypes.bfloat16).tobytes() for name, tensor in llama.tensors.items()}
     assert {name: tensor.tobytes() for name, tensor in read_weights(out).items()} == rounded
     assert json.loads((out / "config.json").read_text()) == llama.config | {"torch_dtype": "bfloat16"}
