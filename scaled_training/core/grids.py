@@ -39,6 +39,12 @@ class Grid:
     def has_nan(self) -> bool:
         return self.bits >= 8 and jnp.issubdtype(self.dtype, jnp.floating)
 
+    def values(self) -> np.ndarray:
+        """What each code of a grid of up to 8 bits stands for."""
+        codes = np.arange(2**self.bits, dtype=np.uint8)
+        values = np.where(codes, 2 ** ((codes - 1.0) / 2), 0) if self.is_logarithmic else codes.view(self.dtype)
+        return values.astype(np.float32)
+
 
 def _floats(name: str, dtype: Any, ceiling: float | None) -> Grid:
     info = jnp.finfo(dtype)

@@ -8,6 +8,8 @@ On a CPU the 8-bit types go through bit arithmetic, which it runs several times 
 
 from __future__ import annotations
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +17,7 @@ from jax import lax
 
 from . import packing
 from .formats import BFLOAT16, E4M3, E5M2, FLOAT32, Format
+from .mesh import explicit_spec
 from .scheduling import kept_rounded
 
 EXPONENT_MASK = 0x7F800000
@@ -122,8 +125,14 @@ def _half_byte(x: jax.Array, format: Format) -> jax.Array:
     return jnp.where(magnitude < grid.smallest_normal, subnormal, normal) | ((bits_of(x) >> 28) & 8)
 
 
+def _looked_up(code: jax.Array, format: Format) -> jax.Array:
+    """Given arithmetic instead, a GPU holds a float32 moment rather than decode it twice. A CPU does the reverse."""
+    sharding = jax.typeof(code).sharding if any(explicit_spec(code)) else None
+    table = jnp.asarray(format.grid.values())
+    return table.at[code].get(mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=sharding)
+
+
 def _from_half_byte(code: jax.Array, format: Format) -> jax.Array:
-    """In as few operations as can be. With more, a GPU holds a float32 moment rather than decode it twice."""
     if format.grid.is_logarithmic:
         halves = (code << (MANTISSA_BITS - 1)) + constant_bits(0.75)  # 1, 1.5, 2, 3, ...
         return jnp.where(
@@ -150,7 +159,8 @@ def _encode_bits(x: jax.Array, format: Format) -> jax.Array:
 def decode_as(data: jax.Array, format: Format, padding: int = 0) -> jax.Array:
     """A format's data as float32. This undoes `cast`."""
     if format.bits == 4:
-        return _from_half_byte(packing.unpack(data, padding), format)
+        on_cpu, elsewhere = (functools.partial(decoder, format=format) for decoder in (_from_half_byte, _looked_up))
+        return lax.platform_dependent(packing.unpack(data, padding), cpu=on_cpu, default=elsewhere)
     x = decode(data)
     return x if format.fold == 1 else jnp.where(x < 0, x * np.float32(-1 / format.fold), x)
 
