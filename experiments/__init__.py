@@ -5,15 +5,15 @@ from typing import Any
 
 # Each name's module is imported on first use, so that `--help` doesn't wait for Orbax and Matplotlib.
 _EXPORTS = {
-    "Aux": "task",
+    "Aux": "tasks.task",
     "Diverged": "errors",
     "Interrupted": "errors",
-    "Task": "task",
+    "Task": "tasks.task",
     "UserError": "errors",
-    "load_config": "config",
-    "load_params": "checkpoints",
-    "load_variables": "checkpoints",
-    "train_and_evaluate": "train",
+    "load_config": "config.loading",
+    "load_params": "workdir.checkpoints",
+    "load_variables": "workdir.checkpoints",
+    "train_and_evaluate": "training.train",
 }
 __all__ = list(_EXPORTS)
 

@@ -2,11 +2,11 @@
 
 from . import nn, nnx, optim, tree
 from .core.formats import Format
-from .core.markers import policy_scope
 from .core.policy import Policy
 from .core.scaled_array import ScaledArray
 from .core.sharding import shardings
 from .core.storage import as_scaled_array, asarray, dynamic_rescale, dynamic_rescale_grad
+from .core.tracing.markers import policy_scope
 from .reporting import plan, report
 from .train_state import TrainState
 from .transform.autoscale import autoscale, grad, value_and_grad

@@ -10,7 +10,7 @@ from flax import serialization
 from flax.training.train_state import TrainState as PlainTrainState
 
 import scaled_training as st
-from scaled_training.core import scheduling
+from scaled_training.core.xla import scheduling
 from support import (
     MLP,
     PRESETS,

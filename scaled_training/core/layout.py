@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any, NamedTuple
 
-from .blocks import block_count
 from .formats import Format
+from .numerics.blocks import block_count
 
 
 class Layout(NamedTuple):

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from . import noise, rounding, scaling
 from .layout import PLAIN, Layout
-from .mesh import varying_axes
+from .numerics import noise, rounding, scaling
+from .xla.mesh import varying_axes
 
 
 class Caller(enum.Enum):

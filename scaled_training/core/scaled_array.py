@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import serialization
 
-from . import leafwise, scaling
+from . import leafwise
 from .formats import Format
 from .layout import Layout
-from .markers import refuse_derivative
+from .numerics import scaling
+from .tracing.markers import refuse_derivative
 
 
 @jax.tree_util.register_pytree_with_keys_class

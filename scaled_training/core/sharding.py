@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from .mesh import shard_count
 from .scaled_array import ScaledArray, is_scaled
+from .xla.mesh import shard_count
 
 
 def shardings(tree: Any, array_shardings: Any) -> Any:

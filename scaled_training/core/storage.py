@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import markers, noise, rounding, scaling, scheduling
 from .formats import Format
 from .layout import Layout
-from .mesh import vary_like
+from .numerics import noise, rounding, scaling
 from .scaled_array import ScaledArray, is_scaled, widened
 from .sharding import leaf_sharding, mesh_sharding
+from .tracing import markers
+from .xla import scheduling
+from .xla.mesh import vary_like
 
 
 def is_array(x: Any) -> bool:

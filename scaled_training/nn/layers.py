@@ -6,9 +6,9 @@ from typing import Any
 
 import flax.linen as linen
 
-from ..core import markers
 from ..core.policy import Policy, PolicyLike
 from ..core.storage import asarray
+from ..core.tracing import markers
 from ..transform.autoscale import Transform
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 from flax import nnx
 
-from ..core.markers import policy_scope
 from ..core.policy import Policy, PolicyLike
 from ..core.scaled_array import is_scaled, widened
+from ..core.tracing.markers import policy_scope
 from ..transform.autoscale import Transform
 
 

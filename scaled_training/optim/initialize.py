@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import NamedSharding
 
-from ..core import markers, storage
+from ..core import storage
 from ..core.formats import E4M3, E5M2, FLOAT16, FLOAT32, Format
 from ..core.layout import Layout
 from ..core.paths import Path, check_patterns, matches, path_of
 from ..core.policy import Policy
 from ..core.scaled_array import ScaledArray, is_scaled
 from ..core.sharding import leaf_sharding, mesh_sharding
+from ..core.tracing import markers
 from ..transform.label.flow import keeps_values
 from ..transform.program import Node
 from ..transform.trace import flatten

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ..core import views
 from ..core.policy import DEFAULT_POLICY, Policy, PolicyLike
 from ..core.scaled_array import is_scaled
+from ..core.tracing import views
 from .transform import DynamicRescale, add_updates, dynamic_rescale, store_state
 
 

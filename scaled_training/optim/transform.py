@@ -13,12 +13,14 @@ import numpy as np
 import optax
 from jax.dtypes import float0
 
-from ..core import noise, scheduling, storage
+from ..core import storage
 from ..core.layout import Layout
-from ..core.markers import policy_scope
-from ..core.measuring import any_non_finite
+from ..core.numerics import noise
+from ..core.numerics.measuring import any_non_finite
 from ..core.policy import Policy, PolicyLike
 from ..core.scaled_array import ScaledArray, is_scaled, widened_cheaply
+from ..core.tracing.markers import policy_scope
+from ..core.xla import scheduling
 from .initialize import create_like, init_narrow
 from .inspection import looks_for_non_finite
 from .moments import Slot, map_state

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core.formats import Format
-from ..core.mesh import unsharded
-from ..core.noise import noise_bits
+from ..core.numerics.noise import noise_bits
+from ..core.xla.mesh import unsharded
 from ..transform.label import Labels
 from ..transform.plan import Plan
 from ..transform.plan.formats import Choice

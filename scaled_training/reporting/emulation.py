@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
-from ..core import noise, products, scaling, scheduling
 from ..core.formats import FLOAT32, Format
+from ..core.numerics import noise, products, scaling
 from ..core.storage import is_float
+from ..core.xla import scheduling
 from ..transform.emit import run
 from ..transform.emit.calls import CALLS
 from ..transform.emit.operation import Op, Value

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core.formats import FLOAT32, Format
-from ..core.measuring import any_non_finite
-from ..core.mesh import explicit_spec
-from ..core.products import HIGHEST
+from ..core.numerics.measuring import any_non_finite
+from ..core.numerics.products import HIGHEST
 from ..core.storage import is_float
+from ..core.xla.mesh import explicit_spec
 from ..transform.emit.operation import Op, Value
 from ..transform.label import Labels
 from ..transform.label.flow import Flow

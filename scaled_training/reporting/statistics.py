@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..core.mesh import unsharded
+from ..core.xla.mesh import unsharded
 
 _UNITS = (2.0**-80, 1.0, 2.0**80)
 _LONGEST_SUM = 1 << 20  # that float32 adds up well enough, one term at a time

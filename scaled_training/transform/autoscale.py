@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..core import markers
 from ..core.paths import Path, path_of
 from ..core.policy import DEFAULT_POLICY, Policy, PolicyLike
 from ..core.storage import asarray, is_state
-from ..core.views import frozen_paths
+from ..core.tracing import markers
+from ..core.tracing.views import frozen_paths
 from .boundary import Arguments, Leaf
 from .emit import emit
 from .label import Labels

@@ -14,7 +14,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
-from ..core import markers, views
+from ..core.tracing import markers, views
 from .boundary import Arguments, Results
 from .compat import CALL_PARAMS, open_jaxpr, scan_counts
 from .program import Node, Place, Program, Step

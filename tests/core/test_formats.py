@@ -10,8 +10,8 @@ import pytest
 from flax import serialization
 
 import scaled_training as st
-from scaled_training.core import noise, rounding
 from scaled_training.core.layout import Layout
+from scaled_training.core.numerics import noise, rounding
 from support import E4M3, E5M2, assert_same_bits, normal, nvfp4
 
 HALF_BYTES = np.arange(16, dtype=np.uint8)

@@ -8,7 +8,7 @@ import pytest
 from gfloat import formats as gfloat_formats
 
 import scaled_training as st
-from scaled_training.core import noise, rounding, scaling
+from scaled_training.core.numerics import noise, rounding, scaling
 from support import E4M3, E5M2, assert_same_bits, normal
 
 NARROW = [E4M3, E5M2, jnp.float16, jnp.bfloat16]

@@ -11,7 +11,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from scaled_training.experiments import cli, load_config, plots, train_and_evaluate
+from scaled_training.experiments import load_config, train_and_evaluate
+from scaled_training.experiments.cli import command as cli
+from scaled_training.experiments.workdir import plots
 
 ROOT = Path(__file__).parents[2]
 TINY_CONFIG = Path(__file__).with_name("tiny_config.py")

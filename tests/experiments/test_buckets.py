@@ -18,7 +18,7 @@ from orbax.checkpoint._src.path import gcs_utils
 from PIL import Image
 
 from scaled_training.experiments import UserError, load_params
-from scaled_training.experiments.loop import Progress
+from scaled_training.experiments.training.loop import Progress
 
 
 class Storage(http.server.BaseHTTPRequestHandler):
@@ -138,7 +138,9 @@ def download(objects, prefix, folder):
 
 def test_a_run_in_a_bucket_resumes_past_damage(objects, tiny, finished, digits, tmp_path, command_line, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("scaled_training.experiments.plots.plot_run", lambda folder: (folder / "curves.png").touch())
+    monkeypatch.setattr(
+        "scaled_training.experiments.workdir.plots.plot_run", lambda folder: (folder / "curves.png").touch()
+    )
     url = "gs://bucket/run"
     tiny.run(url, num_epochs=2)
     objects["run/checkpoints/12/arrays/_METADATA"] = (1, b"{}")

@@ -9,9 +9,10 @@ import pytest
 from flax import nnx
 from ml_collections import ConfigDict
 
-from scaled_training.experiments import UserError, load_config, train
-from scaled_training.experiments.config import check_config, shipped_configs
-from scaled_training.experiments.records import record
+from scaled_training.experiments import UserError, load_config
+from scaled_training.experiments.config.loading import check_config, shipped_configs
+from scaled_training.experiments.config.records import record
+from scaled_training.experiments.training import train
 
 
 @pytest.fixture

@@ -9,11 +9,11 @@ import pytest
 
 import scaled_training as st
 from scaled_training.experiments import load_params
-from scaled_training.experiments.devices import Devices
-from scaled_training.experiments.mnist.task import ImageTask
-from scaled_training.experiments.state import create_state
-from scaled_training.experiments.steps import Steps
-from scaled_training.experiments.workdir import checkpoint_steps
+from scaled_training.experiments.tasks.image.task import ImageTask
+from scaled_training.experiments.training.devices import Devices
+from scaled_training.experiments.training.state import create_state
+from scaled_training.experiments.training.steps import Steps
+from scaled_training.experiments.workdir.folder import checkpoint_steps
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from scaled_training.experiments import load_params
-from scaled_training.experiments.mnist.task import ImageTask
+from scaled_training.experiments.tasks.image.task import ImageTask
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 

@@ -16,7 +16,7 @@ from scaled_training.experiments import UserError, load_params, load_variables
 from scaled_training.experiments.data import images
 from scaled_training.experiments.data.images import Options
 from scaled_training.experiments.data.load import load_images
-from scaled_training.experiments.mnist.models import ResNet
+from scaled_training.experiments.tasks.image.models import ResNet
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 

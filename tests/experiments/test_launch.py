@@ -2,7 +2,7 @@ import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from scaled_training.experiments import launch
+from scaled_training.experiments.cli import launch
 
 
 def slurm(tasks, rank=0, node=0, visible="0,1,2,3", on_node=4):

@@ -7,11 +7,11 @@ import pytest
 
 import scaled_training as st
 from scaled_training.experiments import load_config
-from scaled_training.experiments.devices import Devices
-from scaled_training.experiments.mnist.models import MLP
-from scaled_training.experiments.mnist.task import ImageTask
-from scaled_training.experiments.state import create_state
-from scaled_training.experiments.steps import Steps
+from scaled_training.experiments.tasks.image.models import MLP
+from scaled_training.experiments.tasks.image.task import ImageTask
+from scaled_training.experiments.training.devices import Devices
+from scaled_training.experiments.training.state import create_state
+from scaled_training.experiments.training.steps import Steps
 from support import equations
 
 

@@ -10,9 +10,10 @@ import optax
 import pytest
 from ml_collections import ConfigDict
 
-from scaled_training.experiments import UserError, load_config, sweep, train
-from scaled_training.experiments.config import config_of, load_config_file
-from scaled_training.experiments.records import describe, record
+from scaled_training.experiments import UserError, load_config
+from scaled_training.experiments.config.loading import config_of, load_config_file
+from scaled_training.experiments.config.records import describe, record
+from scaled_training.experiments.training import sweep, train
 
 START = """
 import functools

@@ -1,6 +1,6 @@
 import pytest
 
-from scaled_training.experiments import plots
+from scaled_training.experiments.workdir import plots
 
 ROWS = [{"step": 1, "train_loss": 9.0, "test_accuracy": 0.5}, {"step": 2, "train_loss": 0.3, "test_accuracy": 0.9}]
 RESULT = {"status": "finished", "test_accuracy": 0.9, "state_bytes_per_param": 4.06}

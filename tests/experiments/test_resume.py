@@ -14,10 +14,11 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 
-from scaled_training.experiments import Interrupted, UserError, checkpoints, load_params
-from scaled_training.experiments.loop import Progress
-from scaled_training.experiments.mnist.task import ImageTask
-from scaled_training.experiments.workdir import checkpoint_steps, locked
+from scaled_training.experiments import Interrupted, UserError, load_params
+from scaled_training.experiments.tasks.image.task import ImageTask
+from scaled_training.experiments.training.loop import Progress
+from scaled_training.experiments.workdir import checkpoints
+from scaled_training.experiments.workdir.folder import checkpoint_steps, locked
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 

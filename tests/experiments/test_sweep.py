@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from scaled_training.experiments.config import config_of, load_config_file
-from scaled_training.experiments.sweep import plan_sweep
+from scaled_training.experiments.config.loading import config_of, load_config_file
+from scaled_training.experiments.training.sweep import plan_sweep
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -81,7 +81,7 @@ def test_a_failed_and_a_diverged_run_do_not_stop_the_rest(sweep, tmp_path):
 
 
 def test_a_refused_or_failed_rerun_costs_no_results(sweep, digits, tmp_path, monkeypatch):
-    monkeypatch.setattr("scaled_training.experiments.sweep.plot_sweep", lambda *_: None)
+    monkeypatch.setattr("scaled_training.experiments.training.sweep.plot_sweep", lambda *_: None)
     body, longer = "add(seed=1)", "--config.num_epochs=2"
     assert sweep(body, longer)[0] == 0
     results = table(tmp_path)
@@ -97,7 +97,7 @@ def test_a_refused_or_failed_rerun_costs_no_results(sweep, digits, tmp_path, mon
 
 
 def test_a_run_stays_in_the_folder_that_format_1_gave_it(sweep, finished, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("scaled_training.experiments.sweep.plot_sweep", lambda *_: None)
+    monkeypatch.setattr("scaled_training.experiments.training.sweep.plot_sweep", lambda *_: None)
     body = "add(optimizer=lambda lr, wd=0.1: None)"
     folder = shutil.copytree(finished, tmp_path / "runs" / "optimizer=add_optimizer=lambda_lr,_wd=0.1_None_-8e0e3e2d")
     changes = {"optimizer": body, "policy": "none", "num_epochs": 1, "note": ""}

@@ -12,9 +12,10 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import scaled_training as st
-from scaled_training.experiments import Aux, Diverged, Task, UserError, config, load_params, load_variables
-from scaled_training.experiments.loop import Loop
-from scaled_training.experiments.reports import Reports
+from scaled_training.experiments import Aux, Diverged, Task, UserError, load_params, load_variables
+from scaled_training.experiments.config import loading as config
+from scaled_training.experiments.training.loop import Loop
+from scaled_training.experiments.training.reports import Reports
 
 
 def test_the_workdir_of_a_finished_run(tiny, finished):

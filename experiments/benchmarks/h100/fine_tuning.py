@@ -9,15 +9,15 @@ import jax.numpy as jnp
 from flax import nnx
 from ml_collections import ConfigDict
 
-from ...config import load_config
-from ...devices import Devices
-from ...language import rotary
-from ...language.decoder import Decoder
-from ...language.llama import LlamaArchitecture
-from ...language.task import LanguageTask
-from ...state import abstract_state
-from ...steps import Steps
-from ...task import Aux, Batch, PyTree, Task
+from ...config.loading import load_config
+from ...tasks.language import rotary
+from ...tasks.language.decoder import Decoder
+from ...tasks.language.llama import LlamaArchitecture
+from ...tasks.language.task import LanguageTask
+from ...tasks.task import Aux, Batch, PyTree, Task
+from ...training.devices import Devices
+from ...training.state import abstract_state
+from ...training.steps import Steps
 from ..contenders import MIXED_PRECISION
 from .target import compile_step
 

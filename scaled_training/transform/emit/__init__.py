@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
 
-from ...core import measuring, noise, rounding, scaling, storage
-from ...core.markers import refuse_derivative
-from ...core.mesh import varying_axes
+from ...core import storage
+from ...core.numerics import measuring, noise, rounding, scaling
 from ...core.paths import Path
 from ...core.scaled_array import ScaledArray
+from ...core.tracing.markers import refuse_derivative
+from ...core.xla.mesh import varying_axes
 from ..label import Labels
 from ..observer import Observer
 from ..plan import Plan

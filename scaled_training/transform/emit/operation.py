@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...core import scaling
 from ...core.formats import Format
 from ...core.layout import PLAIN, Layout
+from ...core.numerics import scaling
 from ...core.scaled_array import ScaledArray, is_scaled
 from ..observer import Observer
 from ..program import Node, Program, Step

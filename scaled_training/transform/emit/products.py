@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ...core import microscaling, products, scaling, scheduling
 from ...core.formats import FLOAT32
+from ...core.numerics import microscaling, products, scaling
+from ...core.xla import scheduling
 from ..label.needs import Need
 from .operation import Op, Value
 

@@ -8,10 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...core import markers, measuring, scaling, scheduling, storage
+from ...core import storage
 from ...core.formats import FLOAT32_MAX, Format
-from ...core.mesh import explicit_spec
+from ...core.numerics import measuring, scaling
 from ...core.scaled_array import ScaledArray, checked, is_scaled
+from ...core.tracing import markers
+from ...core.xla import scheduling
+from ...core.xla.mesh import explicit_spec
 from ..plan.draft import KEEP, MEASURE, ROUND
 from ..plan.formats import Choice
 from ..plan.rounding import NO_RULE

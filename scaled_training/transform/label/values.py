@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import jax.numpy as jnp
 
 from ...core.formats import Format
-from ...core.markers import store_p
+from ...core.tracing.markers import store_p
 from ..program import Node, Step
 from ..registry import SUMS, Family, family_of
 from .flow import CARRY, PASS, SLICE, Flow, is_entrywise, is_linear, is_move, is_product, keeps_values

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from ...core import markers
 from ...core.formats import BFLOAT16, FLOAT32, Format
+from ...core.tracing import markers
 from ..label import Labels, Role
 from ..label.flow import keeps_values
 from ..program import Node, Program, Step

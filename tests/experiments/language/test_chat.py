@@ -3,8 +3,8 @@ import itertools
 import pytest
 
 from scaled_training.experiments.errors import UserError
-from scaled_training.experiments.language.huggingface import Pretrained
-from scaled_training.experiments.language.json_lines import Conversation
+from scaled_training.experiments.tasks.language.huggingface import Pretrained
+from scaled_training.experiments.tasks.language.json_lines import Conversation
 
 TURNS = [("system", "a:"), ("user", "the cat"), ("assistant", "the cat"), ("user", "é"), ("assistant", " hé")]
 MESSAGES = [{"role": role, "content": content} for role, content in TURNS]

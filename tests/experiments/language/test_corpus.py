@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from scaled_training.experiments.errors import UserError
-from scaled_training.experiments.language import tokenizer
-from scaled_training.experiments.language.corpus import Corpus
-from scaled_training.experiments.language.tokenizer import CharacterTokenizer
+from scaled_training.experiments.tasks.language import tokenizer
+from scaled_training.experiments.tasks.language.corpus import Corpus
+from scaled_training.experiments.tasks.language.tokenizer import CharacterTokenizer
 
 
 def counting_corpus(length=1000, sequence_length=10, validation_fraction=0.1):

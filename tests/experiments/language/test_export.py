@@ -7,8 +7,8 @@ import pytest
 from flax import nnx
 
 import scaled_training as st
-from scaled_training.experiments.language.decoder import Adapters
-from scaled_training.experiments.language.huggingface import Pretrained, export
+from scaled_training.experiments.tasks.language.decoder import Adapters
+from scaled_training.experiments.tasks.language.huggingface import Pretrained, export
 
 ADAPTERS = Adapters(rank=2, alpha=6.0)
 TOKENS = np.array([7, 200, 3, 3, 263, 41, 0, 99])

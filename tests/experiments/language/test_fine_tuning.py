@@ -11,10 +11,10 @@ import pytest
 from flax import nnx
 
 from scaled_training.experiments import UserError, load_config, load_params, train_and_evaluate
-from scaled_training.experiments.devices import Devices
-from scaled_training.experiments.language.huggingface.bpe import PretrainedTokenizer
-from scaled_training.experiments.language.task import LanguageTask
-from scaled_training.experiments.state import abstract_state, create_state
+from scaled_training.experiments.tasks.language.huggingface.bpe import PretrainedTokenizer
+from scaled_training.experiments.tasks.language.task import LanguageTask
+from scaled_training.experiments.training.devices import Devices
+from scaled_training.experiments.training.state import abstract_state, create_state
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 

@@ -11,8 +11,8 @@ import safetensors.numpy
 from flax import nnx
 
 from scaled_training.experiments.errors import UserError
-from scaled_training.experiments.language.huggingface import Pretrained, bpe
-from scaled_training.experiments.language.model import GPT2
+from scaled_training.experiments.tasks.language.huggingface import Pretrained, bpe
+from scaled_training.experiments.tasks.language.model import GPT2
 
 TOKENS = np.array([7, 200, 3, 3, 263, 41, 0, 99])
 EMBEDDING = "transformer.wte.weight"

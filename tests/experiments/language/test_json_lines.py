@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from scaled_training.experiments.errors import UserError
-from scaled_training.experiments.language import text
-from scaled_training.experiments.language.json_lines import Conversation, load_dataset
-from scaled_training.experiments.language.packing import Example, PackedCorpus
+from scaled_training.experiments.tasks.language import text
+from scaled_training.experiments.tasks.language.json_lines import Conversation, load_dataset
+from scaled_training.experiments.tasks.language.packing import Example, PackedCorpus
 
 DOCUMENTS = ["Café\u2028naïve", 'two\n"lines"']
 LINES = "".join(json.dumps({"id": 1, "text": document}, ensure_ascii=False) + "\n" for document in DOCUMENTS)

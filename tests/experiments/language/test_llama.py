@@ -6,11 +6,11 @@ import pytest
 from flax import nnx
 
 from scaled_training.experiments.errors import UserError
-from scaled_training.experiments.language import decoder
-from scaled_training.experiments.language.huggingface import Pretrained
-from scaled_training.experiments.language.huggingface.architectures import read_architecture
-from scaled_training.experiments.language.loss import row_scores
-from scaled_training.experiments.language.sampling import CachedLogits, sample
+from scaled_training.experiments.tasks.language import decoder
+from scaled_training.experiments.tasks.language.huggingface import Pretrained
+from scaled_training.experiments.tasks.language.huggingface.architectures import read_architecture
+from scaled_training.experiments.tasks.language.loss import row_scores
+from scaled_training.experiments.tasks.language.sampling import CachedLogits, sample
 
 TOKENS = np.array([7, 200, 3, 3, 263, 41, 0, 99])
 

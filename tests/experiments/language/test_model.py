@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from scaled_training.experiments.language.model import GPT2, Architecture
+from scaled_training.experiments.tasks.language.model import GPT2, Architecture
 
 ARCHITECTURE = Architecture(vocab_size=11, max_length=6, features=8, mlp_features=32, num_heads=2, num_layers=1)
 TOKENS = np.array([[3, 1, 4, 1, 5, 9]])

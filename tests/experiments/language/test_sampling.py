@@ -1,6 +1,6 @@
 import numpy as np
 
-from scaled_training.experiments.language.sampling import sample
+from scaled_training.experiments.tasks.language.sampling import sample
 
 
 def test_greedy_sampling_sees_the_latest_tokens_in_windows_of_one_length():

@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 from scaled_training.experiments import UserError, load_config, load_params, train_and_evaluate
-from scaled_training.experiments.language.task import LanguageTask, learning_rate_schedule
+from scaled_training.experiments.tasks.language.task import LanguageTask, learning_rate_schedule
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 

@@ -5,8 +5,8 @@ import unicodedata
 import pytest
 
 from scaled_training.experiments.errors import UserError
-from scaled_training.experiments.language import text
-from scaled_training.experiments.language.text import load_text
+from scaled_training.experiments.tasks.language import text
+from scaled_training.experiments.tasks.language.text import load_text
 
 TEXT = "Act I\n\n  Café, naïve — “so”.\n"
 

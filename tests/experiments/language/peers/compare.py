@@ -15,10 +15,10 @@ import jax
 import numpy as np
 from flax import nnx
 
-from scaled_training.experiments.language.decoder import Adapters
-from scaled_training.experiments.language.huggingface import Pretrained
-from scaled_training.experiments.language.json_lines import Conversation
-from scaled_training.experiments.language.text import load_text
+from scaled_training.experiments.tasks.language.decoder import Adapters
+from scaled_training.experiments.tasks.language.huggingface import Pretrained
+from scaled_training.experiments.tasks.language.json_lines import Conversation
+from scaled_training.experiments.tasks.language.text import load_text
 
 LENGTH, ROWS = 128, 32
 ADAPTERS = Adapters(rank=4, alpha=8.0)

@@ -1,0 +1,1 @@
+"""Configs: loading, overriding, checking and recording them."""

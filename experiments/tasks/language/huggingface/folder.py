@@ -1,0 +1,85 @@
+"""Finds a model's folder, on disk or on the Hub, and reads its JSON files."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import huggingface_hub.errors
+
+from ....errors import UserError
+
+CONFIG_FILE = "config.json"
+WEIGHTS_FILE = "model.safetensors"
+SHARD_INDEX_FILE = "model.safetensors.index.json"
+TEMPLATE_FILE = "chat_template.jinja"
+# What an exported model takes over unchanged.
+COMPANION_FILES = (
+    "added_tokens.json",
+    TEMPLATE_FILE,
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+
+
+def locate(name: str, check_config: Callable[[dict[str, Any], str], object]) -> Path:
+    """The folder called `name` if there is one, and otherwise the Hub's model of that name, downloaded once.
+
+    `check_config` can refuse a model before its weights are downloaded.
+    """
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise UserError(f"pretrained={name!r} is a file. Pass the folder that holds {CONFIG_FILE} and {WEIGHTS_FILE}.")
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise UserError(f"The folder {name} does not exist. Set pretrained to a folder or to a Hugging Face name.")
+    check_config(read_json(_download(name, [CONFIG_FILE]) / CONFIG_FILE), name)
+    return _download(name, [CONFIG_FILE, WEIGHTS_FILE, SHARD_INDEX_FILE, "model-*.safetensors", *COMPANION_FILES])
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # The client passes on its HTTP library's errors, which share no base with its own.
+        raise UserError(_explain(name, error)) from error
+
+
+def _explain(name: str, error: BaseException) -> str:
+    """The client may wrap the server's answer in an error about its cache, so every cause is read."""
+    causes = [error]
+    while causes[-1].__cause__:
+        causes.append(causes[-1].__cause__)
+    lines = [line.strip() for cause in reversed(causes) for line in (str(cause) or repr(cause)).splitlines()]
+    details = "".join(f"  {line}\n" for line in dict.fromkeys(lines) if line)
+    if any(isinstance(cause, huggingface_hub.errors.GatedRepoError) for cause in causes):
+        return (
+            f"{name!r} is a gated model:\n{details}Ask for access on its Hugging Face page, then run `hf auth login` "
+            "or set HF_TOKEN."
+        )
+    return (
+        f"{name!r} is not a folder, and Hugging Face didn't supply a model of that name:\n{details}"
+        "Check the name and the connection, set HF_TOKEN if it is private, or pass --config.pretrained=FOLDER."
+    )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Can't read {path}: {error.strerror}. A Hugging Face model folder needs this file.") from error
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}. Mend it or download it again.") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} should hold a JSON object. Mend it or download it again.")
+    return content
+
+
+def read_json_if_present(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}

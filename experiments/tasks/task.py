@@ -1,0 +1,115 @@
+"""What the training loop needs to know about a problem."""
+
+import abc
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from ml_collections import ConfigDict
+
+import scaled_training as st
+
+from ..errors import UserError
+
+PyTree = Any
+Batch = Mapping[str, Any]  # Arrays with one row per example.
+
+
+class Aux(NamedTuple):
+    """What `Task.loss` returns beside the loss."""
+
+    metrics: Mapping[str, jax.Array]  # Scalars. `accuracy` is logged as `train_accuracy`.
+    variables: PyTree = None  # The updated `variables`.
+
+
+class Task(abc.ABC):
+    """A model, its data and its optimizer, in plain float32. The loop adds precision, devices and the workdir.
+
+    `params` are trained and stored narrow. `variables` is any other model state, such as batch statistics, or None.
+    Everything must be a function of the config and the step alone: that is what makes a resumed run exact.
+    A subclass's constructor loads the data and sets the attributes below.
+    """
+
+    total_steps: int
+    eval_every_steps: int
+    data_fingerprint: str  # A digest of the data. A run refuses to resume on other data.
+    evaluate_first = False  # Whether to evaluate before the first step too.
+    speed_unit = "examples"  # Speed is logged as `<speed_unit>_per_second`,
+    units_per_example = 1  # counting this many for each row of a batch.
+    resumable_fields: tuple[str, ...] = ()  # The task's config fields that may change when a run resumes.
+    frozen: tuple[str, ...] = ()  # Patterns of the parameters that aren't trained, as in a policy's overrides.
+
+    def __init__(self, config: ConfigDict) -> None:
+        self.config = config
+        self.policy = None if config.policy == "none" else st.Policy.of(config.policy)
+
+    @classmethod  # noqa: B027
+    def check_config(cls, config: ConfigDict) -> None:
+        """Raises UserError for a bad value in the task's own fields. Loads nothing: sweeps call it for every run."""
+
+    @classmethod
+    def for_finished_run(cls, config: ConfigDict, workdir: Path, dataset: str | None) -> "Task":
+        """The task that scores or applies the model of the run in `workdir`. It is never trained.
+
+        For `--evaluate`, `eval_batches` is to yield all of `dataset`, or its test split if it has one. For `--predict`,
+        `dataset` is None. An override can read what `start` wrote, so that neither needs the training data. This
+        default calls the constructor, with `dataset` in place of the config's.
+        """
+        if dataset is not None:
+            config = copy.deepcopy(config)
+            config.dataset = dataset
+        return cls(config)
+
+    @abc.abstractmethod
+    def init(self, key: jax.Array) -> tuple[PyTree, PyTree]:
+        """Returns float32 `params`, and `variables`. Keep no reference to them, so that the loop can free them."""
+
+    def init_lazily(self, key: jax.Array) -> tuple[PyTree, PyTree]:
+        """As `init`, but a parameter may be a `state.Unread`, which the loop reads, shards and narrows one by one."""
+        return self.init(key)
+
+    @abc.abstractmethod
+    def optimizer(self) -> optax.GradientTransformation:
+        """A plain Optax optimizer."""
+
+    @abc.abstractmethod
+    def train_batch(self, step: int) -> Mapping[str, np.ndarray]:
+        """The `config.batch_size` examples of a step, counted from 0. Called ahead of time, from another thread."""
+
+    @abc.abstractmethod
+    def loss(self, params: PyTree, variables: PyTree, batch: Batch, key: jax.Array) -> tuple[jax.Array, Aux]:
+        """The mean loss over a batch."""
+
+    @abc.abstractmethod
+    def eval_batches(self, batch_size: int) -> Iterator[Mapping[str, np.ndarray]]:
+        """Every held-out example once. A batch may be short."""
+
+    @abc.abstractmethod
+    def evaluate(self, params: PyTree, variables: PyTree, batch: Batch) -> Mapping[str, jax.Array]:
+        """Metrics with one value per example, `loss` among them. Their means are logged as `test_<name>`."""
+
+    def derived_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """More metrics computed from the `test_*` means, under their full names."""
+        return {}
+
+    def start(self, workdir: Path) -> None:  # noqa: B027
+        """Runs on one process before training starts or resumes, to write files that belong with the checkpoints."""
+
+    def finish(self, params: PyTree, variables: PyTree, workdir: Path) -> dict[str, Any]:
+        """Runs on one process after the last step, with `params` as stored. Returns more fields for the summary."""
+        return {}
+
+    def predict(self, params: PyTree, variables: PyTree, input: str, workdir: Path) -> str:
+        """Applies the trained model, with `params` as stored, to the argument of `--predict`. Returns what to print."""
+        raise UserError(f"{type(self).__name__} has no predict method, which --predict needs. Define one.")
+
+    def under_policy(self, fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        """`fn` in the run's precision: it takes `params` as stored and returns plain arrays."""
+        if self.policy is None:
+            return fn
+        scaled_fn = st.autoscale(fn, policy=self.policy)
+        return lambda *args: st.asarray(scaled_fn(*args))

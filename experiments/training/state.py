@@ -1,0 +1,137 @@
+"""The state of a run, and how it is first made and placed on the devices."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from flax.training.train_state import TrainState as PlainTrainState
+
+import scaled_training as st
+from scaled_training.core.paths import path_of
+from scaled_training.core.scaled_array import is_scaled
+from scaled_training.optim.initialize import frozen_paths, store_params
+
+from ..errors import UserError
+from ..tasks.task import PyTree, Task
+from .devices import Devices
+
+
+class State(NamedTuple):
+    train: Any  # st.TrainState, or Flax's under the policy `none`.
+    variables: PyTree
+
+    @property
+    def skipped_steps(self) -> jax.Array | int:
+        return getattr(self.train, "skipped_steps", 0)
+
+    def arrays(self) -> dict[str, PyTree]:
+        """Everything that changes during a run, by its name in a checkpoint."""
+        train = self.train
+        return {"params": train.params, "opt_state": train.opt_state, "step": train.step, "variables": self.variables}
+
+    def with_arrays(self, arrays: Mapping[str, PyTree]) -> "State":
+        fields = {name: value for name, value in arrays.items() if name != "variables"}
+        return State(self.train.replace(**fields), arrays["variables"])
+
+    def bytes_per_param(self) -> float:
+        stored = sum(leaf.nbytes for leaf in jax.tree.leaves((self.train.params, self.train.opt_state)))
+        return stored / self.num_params()
+
+    def num_params(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(self.train.params, is_leaf=is_scaled))
+
+
+@dataclasses.dataclass(frozen=True)
+class Unread:
+    """A float32 parameter that is still in its file. `read` may return it in a narrower float type."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+    dtype = np.dtype(np.float32)
+
+
+def create_state(
+    task: Task, devices: Devices, adjust: Callable[[dict[str, PyTree]], dict[str, PyTree]] = dict
+) -> State:
+    """A new state on the devices. `adjust` may replace the initial `params` and `variables`."""
+    initial = _initial(task)
+    is_lazy = any(isinstance(leaf, Unread) for leaf in jax.tree.leaves(initial["params"]))
+    initial = adjust(initial)
+    params = initial.pop("params")
+    params = _read_in_turn(task, devices, params) if is_lazy else devices.put_params(params)
+    create = jax.jit(functools.partial(_train_state, task))
+    types, structure = jax.tree.flatten(_placed(create.eval_shape(params), devices))
+    compiled = jax.jit(
+        lambda params: jax.tree.leaves(create(params)),
+        out_shardings=[leaf.sharding for leaf in types],
+        donate_argnums=0 if is_lazy else (),  # Those are in their final format, and must not be held twice.
+    )
+    return State(jax.tree.unflatten(structure, compiled(params)), devices.replicate_the_rest(initial["variables"]))
+
+
+def abstract_state(task: Task, devices: Devices) -> State:
+    """The shapes, types and shardings of `create_state`'s result. No weights are read, and no moments are made."""
+    types = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(np.shape(leaf), _dtype(leaf)), _initial(task))
+    train = jax.eval_shape(functools.partial(_train_state, task), types["params"])
+    variables = jax.tree.map(lambda leaf: leaf.update(sharding=devices.replicated), types["variables"])
+    return State(_placed(train, devices), variables)
+
+
+def _dtype(leaf: Any) -> Any:
+    return leaf.dtype if isinstance(leaf, Unread) else jax.typeof(leaf).dtype
+
+
+def _initial(task: Task) -> dict[str, PyTree]:
+    return dict(zip(("params", "variables"), task.init_lazily(jax.random.key(task.config.seed)), strict=True))
+
+
+def _read_in_turn(task: Task, devices: Devices, params: PyTree) -> PyTree:
+    """Each parameter is sharded and narrowed before the next is read, so the model is never whole in float32."""
+
+    def load(_: Any, leaf: Any) -> jax.Array:
+        return devices.put_params(leaf.read() if isinstance(leaf, Unread) else leaf)
+
+    if task.policy is None:
+        return jax.tree.map_with_path(lambda keys, leaf: load(keys, leaf).astype(leaf.dtype), params)
+    with _blamed_on_the_config():
+        return store_params(params, task.policy, task.frozen, load=load)
+
+
+def _train_state(task: Task, params: PyTree) -> Any:
+    tx = task.optimizer()
+    with _blamed_on_the_config():
+        if task.policy is not None:
+            return st.TrainState.create(
+                apply_fn=task.loss, params=params, tx=tx, policy=task.policy, frozen=task.frozen
+            )
+        if task.frozen:
+            tx = optax.masked(tx, map_frozen(task, params, lambda _: False, lambda _: True))
+    return PlainTrainState.create(apply_fn=task.loss, params=params, tx=tx).replace(step=np.int32(0))
+
+
+@contextlib.contextmanager
+def _blamed_on_the_config() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:  # A policy or a pattern that doesn't suit the model; the library's message says why.
+        raise UserError(str(error)) from error
+
+
+def _placed(train: Any, devices: Devices) -> Any:
+    """Adds shardings to a train state's types. A moment has its parameter's shape, and so is sharded like it."""
+    by_shape = jax.tree.map(lambda leaf: devices.param_sharding(leaf.shape), train, is_leaf=is_scaled)
+    shardings = jax.tree.map(st.shardings, train, by_shape, is_leaf=is_scaled)
+    return jax.tree.map(lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), train, shardings)
+
+
+def map_frozen(task: Task, tree: PyTree, frozen: Callable[[Any], Any], trained: Callable[[Any], Any]) -> PyTree:
+    """Applies one of two functions to each leaf of a tree like the parameters'."""
+    paths = frozen_paths(tree, task.frozen)
+    return jax.tree.map_with_path(
+        lambda keys, leaf: (frozen if path_of(keys) in paths else trained)(leaf), tree, is_leaf=is_scaled
+    )

@@ -1,0 +1,1 @@
+"""Arithmetic on arrays: measuring, scaling, rounding and multiplying."""

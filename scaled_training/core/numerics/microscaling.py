@@ -1,0 +1,151 @@
+"""Matmuls and convolutions on operands of 8 or 4 bits, in blocks along the contraction."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from scipy.linalg import hadamard
+
+from ..formats import Format
+from ..xla import scheduling
+from ..xla.mesh import explicit_spec, varying_axes
+from . import noise, rounding, scaling
+from .blocks import block_count, repeat, spread_blocks
+
+_NATIVE_BLOCK = 32  # the longest that hardware scales
+
+
+class Blocks(NamedTuple):
+    """The narrow values as float32, the blocks' scales, and their product, which bfloat16 holds exactly.
+
+    The true values are that product times any `outer` scale.
+    """
+
+    values: jax.Array
+    scales: jax.Array
+    product: jax.Array
+    outer: tuple[jax.Array, ...]
+
+
+# Rounds the left (0) or right (1) operand. The axes are a free one, for blocks with rows, and the contraction.
+Round = Callable[[int, jax.Array, tuple[int, int]], Blocks]
+
+
+@jax.jit(static_argnames=("format", "axes", "stochastic"))
+def round_blocks(x: jax.Array, format: Format, axes: tuple[int, ...], stochastic: bool = False) -> Blocks:
+    axes = axes[-len(format.block) :]
+    fitted, scales, outer = scaling.fit_blocks(x, format, axes, may_clip=not stochastic)
+    spread = spread_blocks(scales, format.block, axes, x)
+    if stochastic:
+        values = rounding.round_stochastic(fitted, format, noise.content_noise(x, math.prod(outer, start=spread)))
+    else:
+        values = rounding.round_nearest(fitted, format)
+    return Blocks(values, scales, (values * spread).astype(jnp.bfloat16), outer)
+
+
+def convolution_operands(a: jax.Array, b: jax.Array, round: Round, params: Any) -> tuple[Blocks, Blocks]:
+    """Blocks run along the input features of one group. XLA has no block-scaled convolution."""
+    numbers, groups = params["dimension_numbers"], params["feature_group_count"]
+    batch, axis = numbers.lhs_spec[:2]
+    grouped = a.reshape(*a.shape[:axis], groups, -1, *a.shape[axis + 1 :]) if groups > 1 else a
+    lhs = round(0, grouped, (batch + (groups > 1 and batch > axis), axis + (groups > 1)))
+    return lhs._replace(product=lhs.product.reshape(a.shape)), round(1, b, tuple(numbers.rhs_spec[:2]))
+
+
+def ragged_operands(a: jax.Array, b: jax.Array, round: Round, numbers: Any) -> list[Blocks]:
+    """Blocks run along the last contracted axis. No Hadamard transform is made: it would mix the groups."""
+    axes = [
+        (max(set(range(x.ndim)) - {summed[-1]}, default=0), summed[-1])
+        for x, summed in zip((a, b), numbers[0], strict=True)
+    ]
+    return [round(0, a, axes[0]), round(1, b, axes[1])]
+
+
+def matmul(
+    a: jax.Array, b: jax.Array, round: Round, numbers: Any, formats: Sequence[Format], mixed: int, result: Any
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    """`dot_general` of float32 operands, and their outer scales. Its type is that of the abstract `result`.
+
+    If `mixed` is not 0, groups of that many terms first go through a Hadamard transform.
+    """
+
+    def multiply(a: jax.Array, b: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        contracting, batch = numbers
+        (a, a_axis), (b, b_axis) = _as_matrices(a, contracting[0], batch[0]), _as_matrices(b, contracting[1], batch[1])
+        if mixed:
+            a, b = _mix(a, a_axis, mixed), _mix(b, b_axis, mixed)
+        lhs, rhs = round(0, a, (3 - a_axis, a_axis)), round(1, b, (3 - b_axis, b_axis))
+        product = _multiply(lhs, rhs, (a_axis, b_axis), formats, result.dtype)
+        return product.reshape(result.shape), lhs.outer + rhs.outer
+
+    if any(axis is not None for x in (a, b) for axis in explicit_spec(x)):
+        # Merging sharded axes has no explicit-mode type, so the compiler lays out this one product.
+        whole = tuple(result.sharding.update(spec=jax.P()) for format in formats if format.scale)
+        return jax.sharding.auto_axes(multiply, out_sharding=(result.sharding, whole))(a, b)
+    return multiply(a, b)
+
+
+def _as_matrices(x: jax.Array, contracting: Sequence[int], batch: Sequence[int]) -> tuple[jax.Array, int]:
+    """x as (batch, free, contraction) or, where that saves a transpose, (batch, contraction, free)."""
+    free = [axis for axis in range(x.ndim) if axis not in (*contracting, *batch)]
+    contraction_last = not contracting or not free or max(contracting) > max(free)
+    groups = (batch, free, contracting) if contraction_last else (batch, contracting, free)
+    x = x.transpose([axis for group in groups for axis in group]).reshape(
+        [math.prod(x.shape[axis] for axis in group) for group in groups]
+    )
+    return x, 2 if contraction_last else 1
+
+
+def _padded(x: jax.Array, axis: int, multiple: int) -> jax.Array:
+    return jnp.pad(x, [(0, -size % multiple if i == axis else 0) for i, size in enumerate(x.shape)])
+
+
+def _mix(x: jax.Array, axis: int, size: int) -> jax.Array:
+    """An orthogonal map of each group along the axis. Done to both operands, it leaves their product as it was."""
+    signs = np.random.RandomState(0).choice([-1, 1], (size, 1))  # the same at every step, as in Transformer Engine
+    matrix = np.float32(signs * hadamard(size) / math.sqrt(size))
+    x = _padded(x, axis, size)
+    groups = x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :])
+    spec = "bfgi,ij->bfgj" if axis == 2 else "bgif,ij->bgjf"
+    return jnp.einsum(spec, groups, matrix, precision=lax.Precision.HIGHEST).reshape(x.shape)
+
+
+def _multiply(a: Blocks, b: Blocks, axes: tuple[int, int], formats: Sequence[Format], dtype: Any) -> jax.Array:
+    numbers = (((axes[0],), (axes[1],)), ((0,), (0,)))
+
+    def on_cpu(a: Blocks, b: Blocks) -> jax.Array:
+        algorithm = lax.DotAlgorithmPreset.F32_F32_F32
+        return lax.dot_general(a.product, b.product, numbers, algorithm, jnp.float32).astype(dtype)
+
+    def emulated(a: Blocks, b: Blocks) -> jax.Array:
+        return lax.dot_general(a.product, b.product, numbers, preferred_element_type=dtype)
+
+    def native(a: Blocks, b: Blocks) -> jax.Array:
+        (a_data, a_scale), (b_data, b_scale) = map(_packed, (a, b), formats, axes)
+        return lax.scaled_dot(
+            a_data, b_data, lhs_scale=a_scale, rhs_scale=b_scale, dimension_numbers=numbers,
+            preferred_element_type=dtype,
+        )  # fmt: skip
+
+    def on_accelerator(a: Blocks, b: Blocks) -> jax.Array:
+        return lax.cond(scheduling.scales_blocks(), native, emulated, a, b)
+
+    # `scaled_dot` has no rule for `shard_map`'s types.
+    return lax.platform_dependent(a, b, cpu=on_cpu, default=emulated if varying_axes(a.values) else on_accelerator)
+
+
+def _packed(x: Blocks, format: Format, axis: int) -> tuple[jax.Array, jax.Array]:
+    """The operand as `scaled_dot` takes it. A larger block repeats its scale, for each row and each 32 entries."""
+    *rows, length = format.block
+    size, scales = _NATIVE_BLOCK if length % _NATIVE_BLOCK == 0 else length, x.scales
+    if rows:
+        scales = repeat(scales, rows[0], 3 - axis, x.values.shape[3 - axis])
+    if size < length:
+        scales = repeat(scales, length // size, axis, block_count(x.values.shape[axis], size))
+    return _padded(x.values, axis, size).astype(format.dtype), scaling.pack_block_scale(scales, format)

@@ -1,0 +1,186 @@
+"""Chooses scales, and moves values between float32 and `data * scale`.
+
+A scale is a power of two from 2^-126 to 2^126, so it and its reciprocal are normal float32 numbers.
+Zero, infinity and NaN live in the data alone. Where the data has no NaN, a block that held one has a NaN for its scale.
+NVFP4's two scales are the exception: neither is a power of two.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..formats import BFLOAT16, E4M3, FLOAT32_MAX, Format
+from ..layout import PLAIN, Layout
+from ..xla.scheduling import barrier
+from . import rounding
+from .blocks import spread_blocks
+from .measuring import measure, measure_blocks
+from .noise import noise_bits
+from .rounding import EXPONENT_MASK, MANTISSA_BITS, bits_of, constant_bits, from_bits
+
+BLOCK_SCALE_DTYPE = jnp.float8_e8m0fnu
+
+
+def scale_for(bound: jax.Array, format: Format) -> jax.Array:
+    """The least scale that brings `bound` to the format's ceiling or below.
+
+    Rounding up never clips. OCP's formula for MX rounds down, and a clipped entry can never grow.
+    """
+    if format.ceiling is None:
+        return jnp.ones_like(bound)
+    bits = jnp.clip(bits_of(bound), constant_bits(format.ceiling * 2.0**-126), constant_bits(FLOAT32_MAX))
+    return from_bits((bits - constant_bits(format.ceiling) + constant_bits(2.0) - 1) & EXPONENT_MASK)
+
+
+@functools.cache
+def _scale_chooser(format: Format) -> Callable[[jax.Array], jax.Array]:
+    return functools.partial(scale_for, format=format)
+
+
+def measured_scale(x: jax.Array, format: Format) -> jax.Array:
+    return barrier([measure(x, _scale_chooser(format))])[0]  # or each of its readers would compute it
+
+
+class Fitted(NamedTuple):
+    """Values within a format's range, each block's scale as float32, and any scale that the whole tensor has too."""
+
+    values: jax.Array
+    scales: jax.Array
+    outer: tuple[jax.Array, ...]
+
+
+def fit_blocks(x: jax.Array, format: Format, axes: Sequence[int], may_clip: bool = True) -> Fitted:
+    """Scales the blocks of float32 x. An E4M3 scale is the nearest one, or the next one up unless it `may_clip`."""
+    if format.grid.is_logarithmic:
+        x = jnp.where(x < 0, np.float32(np.nan), x)
+    largest = measure_blocks(x, format.block, axes, format.grid.has_nan)
+    if format.scale is None:
+        scales, outer = scale_for(largest, format), tuple[jax.Array, ...]()
+        values = x * spread_blocks(rounding.reciprocal(scales), format.block, axes, x)
+    else:
+        whole = jnp.maximum(measure(x) / np.float32(format.largest * E4M3.largest), np.float32(2.0**-116))
+        wanted, outer = jnp.minimum(largest / np.float32(format.largest) / whole, E4M3.largest), (whole,)
+        scales = rounding.round_nearest(wanted, E4M3) if may_clip else rounding.round_up(wanted, E4M3)
+        inverse = jnp.where(scales > 0, 1 / (scales * whole), 0)
+        values = rounding.saturate(x * spread_blocks(inverse, format.block, axes, x), format)
+    return Fitted(values, scales if format.grid.has_nan else jnp.where(jnp.isfinite(largest), scales, np.nan), outer)
+
+
+def pack_block_scale(scale: jax.Array, format: Format) -> jax.Array:
+    if format.scale is not None:
+        return rounding.encode(scale, E4M3)
+    return lax.bitcast_convert_type((bits_of(scale) >> MANTISSA_BITS).astype(jnp.uint8), BLOCK_SCALE_DTYPE)
+
+
+def _last_axes(x: jax.Array, format: Format) -> range:
+    return range(x.ndim - len(format.block), x.ndim)
+
+
+def _stacked(scale: jax.Array, x: jax.Array) -> jax.Array:
+    """`vmap` and `scan` stack a tensor's scale along the leading axes."""
+    return jnp.expand_dims(scale, range(scale.ndim, x.ndim)) if scale.ndim else scale
+
+
+def _factors(data: jax.Array, scales: Sequence[jax.Array], layout: Layout) -> tuple[jax.Array, jax.Array]:
+    """Stored data as float32, and its scale as float32 that broadcasts against that."""
+    format, (scale, *outer) = layout.format(data), scales
+    x = rounding.decode_as(data, format, layout.padding)
+    if scale.dtype == BLOCK_SCALE_DTYPE:
+        scale = from_bits(lax.bitcast_convert_type(scale, jnp.uint8).astype(jnp.int32) << MANTISSA_BITS)
+    elif outer:
+        scale = rounding.decode(scale) * _stacked(outer[0], x)
+    return x, spread_blocks(scale, format.block, _last_axes(x, format), x) if format.block else _stacked(scale, x)
+
+
+@functools.partial(jax.jit, static_argnames=("format", "stay_positive"))
+def narrow(
+    x: jax.Array,
+    format: Format,
+    bound: jax.Array | None = None,
+    seed: jax.Array | None = None,
+    stay_positive: bool = False,
+) -> tuple[jax.Array, ...]:
+    """Returns the data and the scale for x, and then any outer scale.
+
+    Args:
+      x: the values.
+      format: the format, which suits the rank of x.
+      bound: at least the largest finite magnitude of x, for a per-tensor format. Measured if None.
+      seed: a uint32 scalar to round stochastically with. None rounds to nearest.
+      stay_positive: never round a positive value to zero.
+    """
+    x = x.astype(jnp.float32)
+    positive, outer = x > 0, tuple[jax.Array, ...]()
+    if format.block:
+        x, scale, outer = fit_blocks(x, format, _last_axes(x, format), may_clip=seed is None)
+        scale = pack_block_scale(scale, format)
+    elif format.ceiling is not None:
+        scale = measured_scale(x, format) if bound is None else scale_for(bound, format)
+        x = x * rounding.reciprocal(scale)
+    else:
+        scale = jnp.ones((), jnp.float32)
+    if format.ceiling is None and format.bits < 32:
+        x = rounding.saturate(x, format)
+    if stay_positive:
+        x = jnp.where(positive, jnp.maximum(x, np.float32(format.smallest)), x)
+    return rounding.cast(x, format, None if seed is None else noise_bits(seed, x.shape)), scale, *outer
+
+
+@functools.partial(jax.jit, static_argnames=("format", "may_exceed"))
+def quantize(x: jax.Array, format: Format, scale: jax.Array | None = None, may_exceed: bool = False) -> jax.Array:
+    """The data that is nearest to float32 x under a given scale. It saturates if x `may_exceed` what was measured."""
+    x = x if scale is None else x * rounding.reciprocal(scale)
+    if format == BFLOAT16:  # XLA keeps this rounding without a barrier, so it can fuse with a transpose
+        return lax.reduce_precision(rounding.saturate(x, format), 8, 7).astype(format.dtype)
+    x = rounding.saturate(x, format) if may_exceed else x
+    return rounding.cast(x, format) if format.bits == 8 else x.astype(format.dtype)
+
+
+def two_factors(*scales: jax.Array) -> tuple[jax.Array, ...]:
+    """At most two scales, with the product of these."""
+    return scales if len(scales) < 2 else _even_halves(scales)
+
+
+@jax.jit
+def _even_halves(scales: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    a, b, *others = scales
+    half = from_bits((((bits_of(a) & EXPONENT_MASK) >> 1) + ((bits_of(b) & EXPONENT_MASK) >> 1)) & EXPONENT_MASK)
+    return half, functools.reduce(jnp.multiply, others, a * rounding.reciprocal(half) * b)
+
+
+@jax.jit
+def widen_product(data: jax.Array, scales: tuple[jax.Array, ...]) -> jax.Array:
+    """`data` times each scale, as float32."""
+    return functools.reduce(jnp.multiply, (_stacked(scale, data) for scale in scales), rounding.decode(data))
+
+
+@functools.partial(jax.jit, static_argnames="layout")
+def widen_plainly(data: jax.Array, *scales: jax.Array, layout: Layout = PLAIN) -> jax.Array:
+    return jnp.multiply(*_factors(data, scales, layout))
+
+
+@functools.partial(jax.jit, static_argnames="layout")
+def widen(data: jax.Array, *scales: jax.Array, layout: Layout = PLAIN) -> jax.Array:
+    """`data * scale` as float32. Whatever `narrow` made of finite values stays finite."""
+    (x, factor), ceiling = _factors(data, scales, layout), layout.format(data).ceiling
+    if ceiling is not None:
+        # Under the largest scale, `finfo.max` rounds up to 2^128. One bit less in the factor brings it back.
+        largest_scale = constant_bits(2.0 ** (128 - math.floor(math.log2(ceiling))))
+        factor = from_bits(bits_of(factor) - (bits_of(factor) == largest_scale).astype(jnp.int32))
+    return x * factor
+
+
+@functools.partial(jax.jit, static_argnames="layout")
+def widen_saturating(data: jax.Array, *scales: jax.Array, layout: Layout = PLAIN) -> jax.Array:
+    """The exact product, for any data and scale. Finite data and scales give finite values."""
+    x, factor = _factors(data, scales, layout)
+    product = jnp.where(jnp.abs(x) == np.inf, x, lax.clamp(-FLOAT32_MAX, x * factor, FLOAT32_MAX))
+    return product if layout.format(data).grid.has_nan else jnp.where(jnp.isfinite(factor), product, np.nan)

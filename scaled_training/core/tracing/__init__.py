@@ -1,0 +1,1 @@
+"""What user code leaves in a trace for `autoscale` to read."""
