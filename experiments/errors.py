@@ -14,6 +14,10 @@ class Refused(UserError):
     """The workdir holds a run that this config can't continue. Its results are untouched."""
 
 
+class Missing(UserError):
+    """An input is not there at all, such as the data. A finished run does without it where it can."""
+
+
 class Damaged(UserError):
     """A checkpoint's files are not the ones that were saved."""
 

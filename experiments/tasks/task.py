@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 import scaled_training as st
 
-from ..errors import UserError
+from ..errors import Missing, UserError
 
 PyTree = Any
 Batch = Mapping[str, Any]  # Arrays with one row per example.
@@ -26,12 +26,19 @@ class Aux(NamedTuple):
     variables: PyTree = None  # The updated `variables`.
 
 
+class Input(NamedTuple):
+    """Something that a run reads, besides its config. A run refuses to go on once the digest has changed."""
+
+    field: str  # The config's field that says where it is. That may change: the contents are what is compared.
+    digest: str
+
+
 class Task(abc.ABC):
     """A model, its data and its optimizer, in plain float32. The loop adds precision, devices and the workdir.
 
     `params` are trained and stored narrow. `variables` is any other model state, such as batch statistics, or None.
     Everything must be a function of the config and the step alone: that is what makes a resumed run exact.
-    A subclass's constructor loads the data and sets the attributes below.
+    A subclass's constructor loads the data and sets the attributes below. It raises `Missing` if an input is not there.
     """
 
     total_steps: int
@@ -42,6 +49,7 @@ class Task(abc.ABC):
     units_per_example = 1  # counting this many for each row of a batch.
     resumable_fields: tuple[str, ...] = ()  # The task's config fields that may change when a run resumes.
     frozen: tuple[str, ...] = ()  # Patterns of the parameters that aren't trained, as in a policy's overrides.
+    needed_files: tuple[str, ...] = ("*",)  # Patterns of what `for_finished_run` and `for_export` read in the workdir.
 
     def __init__(self, config: ConfigDict) -> None:
         self.config = config
@@ -50,6 +58,26 @@ class Task(abc.ABC):
     @classmethod  # noqa: B027
     def check_config(cls, config: ConfigDict) -> None:
         """Raises UserError for a bad value in the task's own fields. Loads nothing: sweeps call it for every run."""
+
+    @classmethod
+    def output_names(cls, config: ConfigDict) -> tuple[str, ...]:
+        """The names that `start` and `finish` write, with a `/` after a folder's.
+
+        A user's file that is in the way of one of these is refused before training. Otherwise it is found afterwards.
+        """
+        return ()
+
+    def input_digests(self) -> dict[str, Input]:
+        """What the run reads, by the name that a message should give it. Called on one process."""
+        return {"data": Input("dataset", self.data_fingerprint)}
+
+    @classmethod
+    def for_export(cls, config: ConfigDict, workdir: Path) -> "Task":
+        """The task on which `finish` runs again when the data of the finished run in `workdir` has gone.
+
+        Its `input_digests` leave the data out. What its `finish` can't write or return stays as it was.
+        """
+        raise Missing(f"The dataset {config.dataset} is not there, and {cls.__name__} needs it. Put it back.")
 
     @classmethod
     def for_finished_run(cls, config: ConfigDict, workdir: Path, dataset: str | None) -> "Task":
@@ -97,7 +125,11 @@ class Task(abc.ABC):
         return {}
 
     def start(self, workdir: Path) -> None:  # noqa: B027
-        """Runs on one process before training starts or resumes, to write files that belong with the checkpoints."""
+        """Runs on one process before training starts or resumes, to write files that belong with the checkpoints.
+
+        Here and in `finish`, `workdir` is a local draft of the run's folder. What is written there moves into the real
+        one once the method has returned.
+        """
 
     def finish(self, params: PyTree, variables: PyTree, workdir: Path) -> dict[str, Any]:
         """Runs on one process after the last step, with `params` as stored. Returns more fields for the summary."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import hashlib
 import io
 import json
 import math
@@ -25,6 +26,17 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def checksum_of_files(paths: Iterable[Path]) -> str:
+    """Of their names and contents, wherever they lie."""
+    listing = sorted((path.name, checksum(path)) for path in paths)
+    return hashlib.sha256(to_json(listing).encode()).hexdigest()
 
 
 @contextlib.contextmanager

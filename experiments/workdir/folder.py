@@ -1,7 +1,6 @@
 """A run's folder: who may write to it, and which configs may continue it."""
 
 import contextlib
-import functools
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -11,7 +10,8 @@ from typing import Any
 import filelock
 from ml_collections import ConfigDict
 
-from ..config.loading import load_config, task_class
+from ..config.loading import task_class
+from ..config.migrations import migrated
 from ..config.records import matches, record
 from ..errors import Refused, UserError
 from ..training.devices import on_primary
@@ -106,7 +106,8 @@ def read_summary(workdir: Path) -> dict[str, Any] | None:
 
 
 def read_config(workdir: Path) -> dict[str, Any] | None:
-    return _read_json(workdir / "config.json")
+    saved = _read_json(workdir / "config.json")
+    return None if saved is None else migrated(saved)
 
 
 def changed_fields(workdir: Path, config: ConfigDict) -> dict[str, tuple[Any, Any]]:
@@ -124,25 +125,11 @@ def changed_fields(workdir: Path, config: ConfigDict) -> dict[str, tuple[Any, An
     changes = {
         name: (saved.get(name), record(config.get(name)))
         for name in dict.fromkeys([*saved, *config])
-        if not _is_unchanged(name, saved, config)
+        if not matches(saved.get(name), config.get(name))
     }
     if changes.keys() - _LENGTH_AND_DATA - CIRCUMSTANCES - set(task_class(config).resumable_fields):
         raise changed_config(workdir, changes)
     return changes
-
-
-def _is_unchanged(name: str, saved: Mapping[str, Any], config: ConfigDict) -> bool:
-    """A field that only one side has, as when a release adds it, is unchanged while it has its default."""
-    if name in saved and name in config:
-        return matches(saved[name], config[name])
-    value = saved[name] if name in saved else record(config[name])
-    alike = [fields for fields in _defaults() if fields["task"] == saved["task"]] or _defaults()
-    return value is None or any(value == fields.get(name) for fields in alike)
-
-
-@functools.cache
-def _defaults() -> list[dict[str, Any]]:
-    return [record(load_config(name)) for name in ("default", "shakespeare", "finetune_gpt2")]
 
 
 def changed_config(workdir: Path, changes: Mapping[str, tuple[Any, Any]], why: str = "with another config") -> Refused:

@@ -171,14 +171,11 @@ def test_a_recorded_function_shows_its_numbers_and_not_its_caches():
     }
 
 
-def test_a_field_that_only_one_release_has_is_no_change(tiny, copy):
+def test_an_older_config_json_gains_the_fields_that_it_lacks(tiny, copy):
     saved = json.loads((copy / "config.json").read_text())
-    older = tiny.config()
-    with older.unlocked():
-        for name in ("image_size", "label_column", "validation_fraction"):
-            del older[name], saved[name]
-    assert train.train_and_evaluate(older, copy)["steps"] == 24
+    for name in ("image_size", "label_column", "validation_fraction"):
+        del saved[name]
     (copy / "config.json").write_text(json.dumps(saved))
     assert tiny.run(copy)["steps"] == 24
-    with pytest.raises(UserError, match="image_size: None there, 4 now"):
+    with pytest.raises(UserError, match="image_size: 0 there, 4 now"):
         tiny.run(copy, image_size=4)

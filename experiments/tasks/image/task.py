@@ -41,8 +41,7 @@ class ImageTask(Task):
     def check_config(cls, config: ConfigDict) -> None:
         require(config, "num_epochs", at_least=1)
         require(config, "momentum", at_least=0, below=1)
-        if "validation_fraction" in config:
-            require(config, "validation_fraction", at_least=0, below=1)
+        require(config, "validation_fraction", at_least=0, below=1)
         if isinstance(field_value(config, "optimizer"), optax.GradientTransformation):
             raise UserError(
                 "config.optimizer is an optimizer, which would ignore learning_rate. "
@@ -155,15 +154,15 @@ class ImageTask(Task):
 
 
 def _options(config: ConfigDict) -> Options:
-    """A config written for an earlier release lacks these fields."""
-    names = ("label_column", "image_size", "validation_fraction")
-    return Options(**{name: config[name] for name in names if config.get(name) is not None})
+    return Options(
+        **{name: field_value(config, name) for name in ("label_column", "image_size", "validation_fraction")}
+    )
 
 
 def _training_data(config: ConfigDict) -> ImageData:
     data = load_images(config.dataset, _options(config))
     say(f"Data: {data}")
-    if config.get("image_size") and not data.train.class_names:
+    if config.image_size and not data.train.class_names:
         say("image_size applies to image files alone, so these images keep their size.")
     return data
 

@@ -21,7 +21,7 @@ class Dataset:
 
     def __init__(self, name: str, config: ConfigDict) -> None:
         self._name, self._sequence_length = name, config.sequence_length
-        content = load_dataset(name, config.text_encoding, config.get("text_field", ""))
+        content = load_dataset(name, config.text_encoding, config.text_field)
         self._text, self._records = (content, {}) if isinstance(content, str) else ("", content)
         self.has_conversations = any(isinstance(record, Conversation) for record in self._records.values())
 

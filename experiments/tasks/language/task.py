@@ -24,7 +24,7 @@ from ...training.state import Unread
 from ...workdir.buckets import absolute, as_path
 from ...workdir.files import write_text
 from ...workdir.folder import read_config, read_summary
-from ..task import Aux, Batch, PyTree, Task
+from ..task import Aux, Batch, Input, PyTree, Task
 from .dataset import Dataset
 from .decoder import Adapters, Decoder
 from .llama import LlamaArchitecture
@@ -32,7 +32,7 @@ from .loss import row_scores
 from .model import Architecture
 from .sampling import CachedLogits, sample
 from .text import normalized
-from .tokenizer import CharacterTokenizer, Tokenizer
+from .tokenizer import VOCABULARY_FILE, CharacterTokenizer, Tokenizer
 
 if TYPE_CHECKING:
     from .huggingface import Pretrained
@@ -57,6 +57,9 @@ class LanguageTask(Task):
         "sample_tokens",
     )
 
+    needed_files = (VOCABULARY_FILE, "summary.json", "model/*.json", "model/*.jinja", "model/*.model", "model/*.txt")
+
+    data_fingerprint = ""  # Without the data.
     pretrained: "Pretrained | None" = None
     tokenizer: Tokenizer
 
@@ -71,11 +74,37 @@ class LanguageTask(Task):
             self._use_characters(CharacterTokenizer(dataset.text()))
         self._set_data(dataset, config.validation_fraction, config.eval_tokens)
         if self.pretrained:
-            self.pretrained.check(self.abstract_params, config.get("export", "float32"))
+            self.pretrained.check(self.abstract_params, config.export)
         self.is_chat = dataset.has_conversations
         prompt = config.sample_prompt
         self.prompt = self._encode_prompt(prompt, "sample_prompt") if prompt else self.corpus.default_prompt()
         self.data_fingerprint = self.corpus.fingerprint()
+
+    @classmethod
+    def output_names(cls, config: ConfigDict) -> tuple[str, ...]:
+        names = ["model/" if "pretrained" in config else VOCABULARY_FILE]
+        if "pretrained" in config and config.lora_rank:
+            names.append("adapter/")
+        if config.sample_tokens:
+            names.append("sample.txt")
+        return tuple(names)
+
+    def input_digests(self) -> dict[str, Input]:
+        inputs = super().input_digests() if self.data_fingerprint else {}
+        if self.pretrained:
+            inputs["base model"] = Input("pretrained", self.pretrained.fingerprint())
+        return inputs
+
+    @classmethod
+    def for_export(cls, config: ConfigDict, workdir: Path) -> Self:
+        task = cls.for_finished_run(config, workdir, None)
+        if "pretrained" in config:  # An export is made from the original, and not from the export before it.
+            task._use_pretrained(config.pretrained)
+            assert task.pretrained
+            task.pretrained.check(task.abstract_params, config.export)
+        prompt = config.sample_prompt  # The default one comes from the data.
+        task.prompt = task._encode_prompt(prompt, "sample_prompt") if prompt else np.zeros(0, np.int32)
+        return task
 
     @classmethod
     def for_finished_run(cls, config: ConfigDict, workdir: Path, dataset: str | None) -> Self:
@@ -95,7 +124,7 @@ class LanguageTask(Task):
     def _use_pretrained(self, name: str) -> None:
         self.pretrained = _load_pretrained(name)
         self.tokenizer = self.pretrained.tokenizer
-        self._set_model(self.pretrained.architecture, self.config.get("lora_rank", 0))
+        self._set_model(self.pretrained.architecture, self.config.lora_rank)
 
     def _use_characters(self, tokenizer: CharacterTokenizer) -> None:
         self.tokenizer = tokenizer
@@ -108,7 +137,7 @@ class LanguageTask(Task):
                 f"sequence_length is {config.sequence_length}, but the model has only "
                 f"{self.architecture.max_length} positions. Use that many or fewer."
             )
-        self.adapters = Adapters(lora_rank, config.get("lora_alpha", 32.0)) if lora_rank else None
+        self.adapters = Adapters(lora_rank, config.lora_alpha) if lora_rank else None
         self.graphdef, self.abstract_params = nnx.split(nnx.eval_shape(lambda: self._model(jax.random.key(0))))
         if self.adapters:
             self.frozen = _base_patterns(self.abstract_params)
@@ -196,10 +225,10 @@ class LanguageTask(Task):
 
     def finish(self, params: PyTree, variables: None, workdir: Path) -> dict[str, Any]:
         if self.pretrained:
-            self.pretrained.export(params, workdir / "model", self.config.get("export", "float32"), self.adapters)
+            self.pretrained.export(params, workdir / "model", self.config.export, self.adapters)
             if self.adapters:
                 self.pretrained.export_adapter(params, workdir / "adapter", self.adapters)
-        if self.config.sample_tokens:
+        if self.config.sample_tokens and len(self.prompt):
             tokens = self._continued(params, self.prompt, self.config.sample_tokens)
             write_text(workdir / "sample.txt", self.tokenizer.decode(tokens))
         return {"chat": True} if self.is_chat else {}
@@ -270,15 +299,10 @@ def _decays(keys: Any, leaf: Any) -> bool:
 
 
 def _check_fine_tuning(config: ConfigDict) -> None:
-    """A config file from an earlier release may lack these fields."""
-    limits: dict[str, dict[str, Any]] = {
-        "lora_rank": {"at_least": 0},
-        "lora_alpha": {"above": 0},
-        "export": {"one_of": ("float32", "bfloat16", "fp8")},
-    }
-    for field in filter(config.__contains__, limits):
-        require(config, field, **limits[field])
-    if config.get("lora_rank") and config.init_from:
+    require(config, "lora_rank", at_least=0)
+    require(config, "lora_alpha", above=0)
+    require(config, "export", one_of=("float32", "bfloat16", "fp8"))
+    if config.lora_rank and config.init_from:
         workdir = _workdir_of(config.init_from)
         source = read_config(workdir) or {}
         # The adapters are merged into `pretrained`, so they must have been trained on it.

@@ -9,7 +9,7 @@ from pathlib import Path
 from charset_normalizer.utils import identify_sig_or_bom
 
 from ...data.download import download
-from ...errors import UserError
+from ...errors import Missing, UserError
 
 TFDS_NAME = "tiny_shakespeare"
 MAX_BYTES = 512 * 2**20
@@ -44,8 +44,8 @@ def _locate(dataset: str) -> Path:
     if dataset == TFDS_NAME and not path.is_file():
         return download(TFDS_NAME, advice="Pass --config.dataset=FILE to train on a text file instead.")["input.txt"]
     if not path.is_file():
-        problem = "is not a regular file" if path.exists() else "does not exist"
-        raise UserError(f"The dataset {dataset!r} {problem}. Pass the path of one text file, or {TFDS_NAME}.")
+        kind, problem = (UserError, "is not a regular file") if path.exists() else (Missing, "does not exist")
+        raise kind(f"The dataset {dataset!r} {problem}. Pass the path of one text file, or {TFDS_NAME}.")
     return path
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import huggingface_hub
 import huggingface_hub.errors
 
-from ....errors import UserError
+from ....errors import Missing, UserError
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
@@ -39,7 +39,7 @@ def locate(name: str, check_config: Callable[[dict[str, Any], str], object]) -> 
     if path.exists():
         raise UserError(f"pretrained={name!r} is a file. Pass the folder that holds {CONFIG_FILE} and {WEIGHTS_FILE}.")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise UserError(f"The folder {name} does not exist. Set pretrained to a folder or to a Hugging Face name.")
+        raise Missing(f"The folder {name} does not exist. Set pretrained to a folder or to a Hugging Face name.")
     check_config(read_json(_download(name, [CONFIG_FILE]) / CONFIG_FILE), name)
     return _download(name, [CONFIG_FILE, WEIGHTS_FILE, SHARD_INDEX_FILE, "model-*.safetensors", *COMPANION_FILES])
 

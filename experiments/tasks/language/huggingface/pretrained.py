@@ -7,7 +7,7 @@ from typing import Any
 from flax import nnx
 
 from ....errors import UserError
-from ....workdir.files import replacing, write_json
+from ....workdir.files import checksum_of_files, replacing, write_json
 from ..decoder import Adapters
 from .architectures import LAYOUTS, read_architecture
 from .bpe import PretrainedTokenizer
@@ -31,6 +31,12 @@ class Pretrained:
     @functools.cached_property
     def chat(self) -> ChatTemplate:
         return ChatTemplate(self.folder, self.tokenizer)
+
+    def fingerprint(self) -> str:
+        """A digest of every file that training or an export reads."""
+        paths = {self.folder / name for name in (CONFIG_FILE, *COMPANION_FILES)}
+        paths |= {tensor.path for tensor in self.weights.stored.values()}
+        return checksum_of_files(path for path in paths if path.exists())
 
     def check(self, abstract_params: nnx.State, export: str) -> None:
         """Refuses, before any training, weights that can't be loaded or can't be written as `export`."""
