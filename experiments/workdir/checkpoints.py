@@ -152,6 +152,7 @@ def restore(path: Path, manifest: Mapping[str, Any], like: Mapping[str, PyTree])
     def types(entries: Mapping[str, Any]) -> dict[str, str]:
         # A ScaledArray checks the type of its own data: it takes a narrower one if that widens exactly.
         texts = {name: " * ".join(entry["arrays"].values()) for name, entry in entries.items()}
+        texts = {name: text.replace("float8_e8m0fnu", "uint8") for name, text in texts.items()}  # the same bytes
         return {name: re.sub(r"^\w+(?=.*\*)", "", texts[name]) for name in texts if entries[name]["path"][0] in like}
 
     problem = f"The checkpoint {path} does not fit this run's state"

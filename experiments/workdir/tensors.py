@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from clu import parameter_overview
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
+from scaled_training.core.numerics import scaling
 from scaled_training.core.scaled_array import is_scaled
 
 from ..tasks.task import PyTree
@@ -47,12 +48,13 @@ def log2_scales(state: State) -> dict[str, int]:
 
 
 def _top_scale(leaf: Any) -> jax.Array:
-    return leaf.scale if leaf.outer_scale is None else leaf.outer_scale
+    return leaf.raw_scale if leaf.outer_scale is None else leaf.outer_scale
 
 
 @jax.jit
 def _largest(scales: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    return {name: jnp.nanmax(scale.astype(jnp.float32)) for name, scale in scales.items()}
+    values = {name: scaling.unpack_scale(scale) for name, scale in scales.items()}
+    return {name: jnp.max(x, where=jnp.isfinite(x), initial=0) for name, x in values.items()}
 
 
 def overview(state: State) -> str:

@@ -28,6 +28,7 @@ class ScaledArray:
       * `scale` is a power of two from 2^-126 to 2^126. Zero, infinity and NaN live in `data` alone.
       * Without blocks, `scale` is a float32 scalar. `vmap` and `scan` may stack it along leading axes.
       * With blocks, `scale` has one E8M0 byte for each. They run along the last axes, and the last may be short.
+        TPUs lack that type, so the leaf, `raw_scale`, is the same byte as a uint8.
       * Where `format` says more than the data's type does, only `asarray` can read the parts. 4-bit data has two
         entries in a byte. An unsigned format uses the sign bit for range. E4M3 scales are under an `outer_scale`.
 
@@ -35,7 +36,7 @@ class ScaledArray:
     so use `st.tree`, or call `asarray` first, for leafwise arithmetic on a tree that holds one.
     """
 
-    __slots__ = ("data", "layout", "outer_scale", "scale")
+    __slots__ = ("data", "layout", "outer_scale", "raw_scale")
     __array_priority__ = 1000  # NumPy's operators defer to ours
 
     def __init__(self, data: Any, scale: Any, block_size: int | tuple[int, int] | None = None) -> None:
@@ -54,15 +55,29 @@ class ScaledArray:
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         slots = state[1]  # a pickle of format 1 has a `block_size` and no layout
-        self.data, self.scale, self.outer_scale = slots["data"], slots["scale"], slots.get("outer_scale")
+        self.data, self.outer_scale = slots["data"], slots.get("outer_scale")
+        self.scale = slots["raw_scale" if "raw_scale" in slots else "scale"]
         self.layout = slots["layout"] if "layout" in slots else Layout(slots["block_size"])
+
+    @property
+    def scale(self) -> Any:
+        is_e8m0 = self.block_size is not None and _is_array_of(self.raw_scale, scaling.BLOCK_SCALE_DTYPE)
+        return self.raw_scale.view(jnp.float8_e8m0fnu) if is_e8m0 else self.raw_scale
+
+    @scale.setter
+    def scale(self, scale: Any) -> None:
+        self.raw_scale = scale.view(scaling.BLOCK_SCALE_DTYPE) if _is_array_of(scale, jnp.float8_e8m0fnu) else scale
 
     def parts(self) -> dict[str, Any]:
         outer = {"outer_scale": self.outer_scale} if self.layout.has_outer_scale else {}
-        return {"data": self.data, "scale": self.scale, **outer}
+        return {"data": self.data, "scale": self.raw_scale, **outer}
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
-        return [(jax.tree_util.GetAttrKey(name), part) for name, part in self.parts().items()], self.layout
+        # Under the name that earlier releases saved E8M0 by, Orbax would cast its values to uint8 without a word.
+        holds_bytes = self.block_size is not None and not self.layout.has_outer_scale
+        names = {"scale": "raw_scale"} if holds_bytes else {}
+        keyed = [(jax.tree_util.GetAttrKey(names.get(name, name)), part) for name, part in self.parts().items()]
+        return keyed, self.layout
 
     def tree_flatten(self) -> tuple[Any, Any]:
         return leafwise.flatten(self, sys._getframe().f_back)
@@ -123,15 +138,15 @@ class ScaledArray:
         return iter(self.__jax_array__())
 
     def __repr__(self) -> str:
-        are_arrays = hasattr(self.data, "dtype") and hasattr(self.scale, "dtype")
-        if not are_arrays or self.scale.dtype.kind in "biu" or self.layout.spoiled:
+        are_arrays = hasattr(self.data, "dtype") and hasattr(self.raw_scale, "dtype")
+        if not are_arrays or self.raw_scale.dtype.kind in "bi" or self.layout.spoiled:
             return f"ScaledArray(data={self.data!r}, scale={self.scale!r}, block_size={self.block_size})"
         held = f"shape={self.shape}, data={(self.layout.named_format or self.data).dtype.name}"
         if self.block_size is not None:
             held += f", block_size={self.block_size}"
-        if not all(_is_readable(part) for part in (self.data, self.scale)):
+        if not all(_is_readable(part) for part in (self.data, self.raw_scale)):
             return f"ScaledArray({held})"
-        if self.scale.ndim == 0:
+        if self.raw_scale.ndim == 0:
             held += f", scale={float(self.scale):g}"
         values = np.array2string(np.asarray(self), separator=", ", prefix="ScaledArray(", threshold=32)
         return f"ScaledArray({values}, {held})"
@@ -140,6 +155,10 @@ class ScaledArray:
 
     # Filled in below.
     __getitem__: Callable[..., jax.Array]
+
+
+def _is_array_of(x: Any, dtype: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray) and x.dtype == dtype
 
 
 def _is_readable(x: Any) -> bool:
@@ -166,7 +185,8 @@ def checked_parts(x: ScaledArray) -> tuple[jax.Array, ...]:
             f"{expected if x.block_size else ()}, but has {scale.shape}. Was it sliced or reshaped leaf by leaf? "
             "Call st.asarray first."
         )
-    return data, scale if outer or scale.dtype == scaling.BLOCK_SCALE_DTYPE else scale.astype(jnp.float32), *outer
+    is_packed = outer or (format.block and scale.dtype == scaling.BLOCK_SCALE_DTYPE)
+    return data, scale if is_packed else scale.astype(jnp.float32), *outer
 
 
 def checked(x: ScaledArray) -> ScaledArray:
@@ -216,7 +236,7 @@ def _restore(target: ScaledArray, state: Any) -> ScaledArray:
             "Restore into st.asarray(target), then convert."
         )
     dtype, scale_shape = state["data"].dtype, np.shape(state["scale"])
-    is_same_kind = set(state) == set(target.parts()) and scale_shape == np.shape(target.scale)
+    is_same_kind = set(state) == set(target.parts()) and scale_shape == np.shape(target.raw_scale)
     if not (is_same_kind and widens_exactly(dtype, target.data.dtype)):
         raise ValueError(
             f"The saved value at {serialization.current_path()} has {dtype} data and a scale of shape {scale_shape}, "

@@ -53,7 +53,7 @@ def _specs(x: ScaledArray, spec: PartitionSpec, mesh: Any) -> list[PartitionSpec
 
     data = for_groups((2,), x.ndim) if x.format.bits == 4 else spec
     outer = [for_groups((), x.outer_scale.ndim)] if x.layout.has_outer_scale else []
-    return [data, for_groups(x.format.block, x.scale.ndim), *outer]
+    return [data, for_groups(x.format.block, x.raw_scale.ndim), *outer]
 
 
 def mesh_sharding(x: Any) -> NamedSharding | None:

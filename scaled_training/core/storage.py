@@ -87,7 +87,7 @@ def store(new: jax.Array, old: Any, seed: Any, keep_old: Any = False, stay_posit
 def after_storing(x: jax.Array, stored: Any) -> jax.Array:
     """x, with a hint to compute it only when a result of `store` has been measured."""
     if is_scaled(stored):
-        is_measured = stored.scale.ndim == 0 and stored.format.ceiling is not None
+        is_measured = stored.raw_scale.ndim == 0 and stored.format.ceiling is not None
         return scheduling.pinned(scheduling.after(x, stored.scale)) if is_measured else x
     return scheduling.after(x, stored) if markers.inside_autoscale() and is_float(stored) else x
 

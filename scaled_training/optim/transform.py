@@ -108,7 +108,7 @@ def _read(slot: Slot, leaf: Any) -> Any:
     """A second moment is unsigned, also if it was saved as data and scale and put together again by hand."""
     if slot.order == 2 and is_scaled(leaf) and leaf.layout.named_format is None:
         layout = Layout.of(dataclasses.replace(leaf.format, signed=False), leaf.shape)
-        leaf = ScaledArray.of(layout, leaf.data, leaf.scale)
+        leaf = ScaledArray.of(layout, leaf.data, leaf.raw_scale)
     return widened_cheaply(leaf)
 
 

@@ -45,7 +45,7 @@ class Arguments:
         positions = {("0", str(index % len(args))) for index in differentiated if args}
         self.leaves = []
         for (keys, x), (state, slot) in zip(traced, _places(tree), strict=True):
-            stored, axes, layout = (x.format, jnp.ndim(x.scale), x.layout) if is_scaled(x) else (None, 0, PLAIN)
+            stored, axes, layout = (x.format, jnp.ndim(x.raw_scale), x.layout) if is_scaled(x) else (None, 0, PLAIN)
             size = sum(part.size * part.dtype.itemsize for part in jax.tree.leaves(x))
             is_differentiated = path_of(keys[:2]) in positions
             self.leaves.append(Leaf(path_of(keys[2:]), state, slot, stored, axes, is_differentiated, size, layout))

@@ -148,4 +148,7 @@ def _packed(x: Blocks, format: Format, axis: int) -> tuple[jax.Array, jax.Array]
         scales = repeat(scales, rows[0], 3 - axis, x.values.shape[3 - axis])
     if size < length:
         scales = repeat(scales, length // size, axis, block_count(x.values.shape[axis], size))
-    return _padded(x.values, axis, size).astype(format.dtype), scaling.pack_block_scale(scales, format)
+    scales = scaling.pack_block_scale(scales, format)
+    return _padded(x.values, axis, size).astype(format.dtype), scales if format.scale else scales.view(
+        jnp.float8_e8m0fnu
+    )

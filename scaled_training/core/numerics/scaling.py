@@ -26,7 +26,7 @@ from .measuring import measure, measure_blocks
 from .noise import noise_bits
 from .rounding import EXPONENT_MASK, MANTISSA_BITS, bits_of, constant_bits, from_bits
 
-BLOCK_SCALE_DTYPE = jnp.float8_e8m0fnu
+BLOCK_SCALE_DTYPE = jnp.uint8  # the bits of an E8M0, a type that TPUs lack
 
 
 def scale_for(bound: jax.Array, format: Format) -> jax.Array:
@@ -77,7 +77,14 @@ def fit_blocks(x: jax.Array, format: Format, axes: Sequence[int], may_clip: bool
 def pack_block_scale(scale: jax.Array, format: Format) -> jax.Array:
     if format.scale is not None:
         return rounding.encode(scale, E4M3)
-    return lax.bitcast_convert_type((bits_of(scale) >> MANTISSA_BITS).astype(jnp.uint8), BLOCK_SCALE_DTYPE)
+    return (bits_of(scale) >> MANTISSA_BITS).astype(BLOCK_SCALE_DTYPE)
+
+
+def unpack_scale(scale: jax.Array) -> jax.Array:
+    """A stored scale as float32."""
+    if scale.dtype == BLOCK_SCALE_DTYPE:
+        return from_bits(scale.astype(jnp.int32) << MANTISSA_BITS)
+    return rounding.decode(scale)
 
 
 def _last_axes(x: jax.Array, format: Format) -> range:
@@ -93,10 +100,9 @@ def _factors(data: jax.Array, scales: Sequence[jax.Array], layout: Layout) -> tu
     """Stored data as float32, and its scale as float32 that broadcasts against that."""
     format, (scale, *outer) = layout.format(data), scales
     x = rounding.decode_as(data, format, layout.padding)
-    if scale.dtype == BLOCK_SCALE_DTYPE:
-        scale = from_bits(lax.bitcast_convert_type(scale, jnp.uint8).astype(jnp.int32) << MANTISSA_BITS)
-    elif outer:
-        scale = rounding.decode(scale) * _stacked(outer[0], x)
+    scale = unpack_scale(scale)
+    if outer:
+        scale = scale * _stacked(outer[0], x)
     return x, spread_blocks(scale, format.block, _last_axes(x, format), x) if format.block else _stacked(scale, x)
 
 
