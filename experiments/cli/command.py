@@ -19,7 +19,7 @@ from ..config.records import record
 from ..errors import Diverged, Interrupted, UserError
 from ..training.allocator import reuse_freed_memory
 from ..training.devices import say
-from ..workdir.buckets import as_path
+from ..workdir.buckets import as_path, explaining_storage
 from ..workdir.files import to_json
 from .launch import join_processes, keep_compiled_programs
 
@@ -129,7 +129,8 @@ def _run(argv: list[str]) -> None:
 def _use_model(args: argparse.Namespace, fields: dict[str, str | None]) -> str:
     from ..training import finished
 
-    with contextlib.redirect_stdout(sys.stderr):  # Standard output is for the result alone.
+    # Standard output is for the result alone.
+    with contextlib.redirect_stdout(sys.stderr), explaining_storage():
         workdir = as_path(args.workdir)
         config = finished.config_of_run(workdir, config_of(load_config_file(args.config)) if args.config else None)
         finished.apply_overrides(config, _parse_values(config, fields))

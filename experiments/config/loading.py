@@ -19,9 +19,9 @@ from ml_collections import ConfigDict, FieldReference, FrozenConfigDict
 
 import scaled_training as st
 
-from ..errors import UserError, suggest
+from ..errors import Missing, UserError, suggest
 from ..tasks.task import Task
-from ..workdir.buckets import as_path
+from ..workdir.buckets import as_path, explaining_storage
 
 _NAME_OR_OBJECT = ("task", "policy", "model", "optimizer", "image_size", "label_column")
 TASKS = {"image": ("..tasks.image.task", "ImageTask"), "language": ("..tasks.language.task", "LanguageTask")}
@@ -196,8 +196,11 @@ def task_class(config: ConfigDict) -> type[Task]:
     return getattr(importlib.import_module(module, __package__), name)
 
 
-def check_config(config: ConfigDict) -> None:
-    """Raises UserError for any bad value that can be found without loading data."""
+def check_config(config: ConfigDict, *, inputs_may_be_gone: bool = False) -> None:
+    """Raises UserError for any bad value that can be found without loading data.
+
+    A run that has begun may do without an input, and says so later if it can't.
+    """
     if not isinstance(field_value(config, "policy"), st.Policy):
         require(config, "policy", one_of=["none", *st.Policy.presets()])
     require(config, "sharding", one_of=["data", "fsdp"])
@@ -208,6 +211,7 @@ def check_config(config: ConfigDict) -> None:
         require(config, name, at_least=1)
     if not field_value(config, "dataset"):
         raise UserError("dataset is empty. Set it to a data set's name or path.")
-    if field_value(config, "init_from") and not as_path(config.init_from).is_dir():
-        raise UserError(f"init_from is {config.init_from}, which is not a folder. Give a workdir or a checkpoint.")
-    task_class(config).check_config(config)
+    with contextlib.suppress(Missing) if inputs_may_be_gone else contextlib.nullcontext(), explaining_storage():
+        task_class(config).check_config(config)
+        if field_value(config, "init_from") and not as_path(config.init_from).is_dir():
+            raise Missing(f"init_from is {config.init_from}, which is not a folder. Give a workdir or a checkpoint.")

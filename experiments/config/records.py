@@ -113,7 +113,7 @@ class _Recorder:
         inner = _Recorder(self.shown, self.depth + 1)
         # A run's own config is recorded field by field.
         return {
-            name: _shortened(inner.record(np.asarray(item) if _is_numeric_array(item) else item))
+            name: shortened(inner.record(np.asarray(item) if _is_numeric_array(item) else item))
             for name, item in sorted(values.items())
             if isinstance(item, self.shown) and not (isinstance(item, ConfigDict) and "task" in item)
         }
@@ -141,7 +141,7 @@ def _body(function: FunctionType) -> str:
     return " ".join(b"".join(lines)[start:].decode(errors="replace").split())
 
 
-def _shortened(recorded: Any) -> Any:
+def shortened(recorded: Any) -> Any:
     text = str(recorded)
     return recorded if len(text) <= _MAX_CAPTURED_CHARACTERS else hashlib.sha256(text.encode()).hexdigest()[:12]
 

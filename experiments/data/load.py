@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ..errors import UserError, suggest
+from ..errors import Missing, UserError, suggest
 from . import idx, prepared
 from .class_folders import has_images, read_class_folders
 from .csv_files import read_csv
@@ -62,7 +62,7 @@ def locate(dataset: str) -> Reader:
             return functools.partial(prepared.read_prepared, folder)
     except OSError as error:
         raise UserError(f"Can't read the dataset {dataset}: {error.strerror}.") from error
-    raise UserError(
+    raise Missing(
         f"The dataset {dataset} is not a file, a folder, or a TFDS set prepared in {data_dir()}.\n"
         f"Check the path, or use a built-in name. {suggest(dataset, [BUNDLED, *_DOWNLOADED])}"
     )

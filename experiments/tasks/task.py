@@ -50,6 +50,7 @@ class Task(abc.ABC):
     resumable_fields: tuple[str, ...] = ()  # The task's config fields that may change when a run resumes.
     frozen: tuple[str, ...] = ()  # Patterns of the parameters that aren't trained, as in a policy's overrides.
     needed_files: tuple[str, ...] = ("*",)  # Patterns of what `for_finished_run` and `for_export` read in the workdir.
+    predictions_file = ""  # A name under which the workdir keeps what `predict` returns.
 
     def __init__(self, config: ConfigDict) -> None:
         self.config = config

@@ -1,6 +1,7 @@
 """Using the model of a finished run: `--evaluate` and `--predict`."""
 
 import contextlib
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,14 @@ from ..config.loading import TASKS, override, task_class
 from ..config.records import matches, record
 from ..errors import UserError, explaining_memory, needs_config
 from ..tasks.task import Task
-from ..workdir.buckets import Mirror, mirrored
+from ..workdir.adoption import adopt_table
+from ..workdir.buckets import explaining_storage, files_below
 from ..workdir.checkpoints import find, restore
-from ..workdir.folder import CIRCUMSTANCES, read_config, read_summary
-from .devices import Devices, on_primary
+from ..workdir.files import write_text
+from ..workdir.folder import CIRCUMSTANCES, local_view, read_config, read_summary, run_ledger
+from ..workdir.ledger import Ledger
+from ..workdir.lock import Busy, flocked, locked
+from .devices import Devices, on_primary, say
 from .state import State, abstract_state
 from .steps import Steps
 
@@ -26,8 +31,9 @@ _MAY_CHANGE = CIRCUMSTANCES | {"accumulation_steps", "batch_size", "dataset", "l
 
 def config_of_run(workdir: Path, given: ConfigDict | None) -> ConfigDict:
     """The config that the run was trained with. `given` supplies what JSON can't hold: classes and functions."""
-    saved = read_config(workdir) if workdir.is_dir() else None
-    if saved is None or not {"task", "policy"} <= saved.keys():
+    on_primary(lambda: _complete_result(workdir))
+    saved = read_config(workdir)
+    if saved is None:
         raise UserError(f"{workdir} holds no run. Give a finished run's workdir; in a sweep, the folder of one run.")
     config = ConfigDict() if given is None else given
     _restore_fields(config, saved)
@@ -61,24 +67,71 @@ def evaluate(config: ConfigDict, workdir: Path, dataset: str) -> dict[str, float
 
 
 def predict(config: ConfigDict, workdir: Path, input: str) -> str:
-    with _restored(config, workdir, None) as (task, devices, state, mirror):
+    with _restored(config, workdir, None) as (task, devices, state, local):
         params, variables = devices.to_local_device((state.train.params, state.variables))
-        result = on_primary(lambda: task.predict(params, variables, input, mirror.local))
-        on_primary(mirror.upload)
-        return result
+
+        before = _versions(local, workdir)
+
+        def apply() -> str:
+            result = task.predict(params, variables, input, local)
+            written = {name: local / name for name, _ in _versions(local, workdir) - before}
+            _save_predictions(task, result, workdir, written)
+            return result
+
+        return on_primary(apply)
+
+
+def restore_model(task: Task, devices: Devices, workdir: Path, step: int) -> State:
+    """The state holds the parameters and variables as they are stored, and only the types of the rest."""
+    path, manifest = find(workdir, step)
+    state = abstract_state(task, devices)
+    model = restore(path, manifest, {name: state.arrays()[name] for name in ("params", "variables")})
+    return state.with_arrays(state.arrays() | model)
 
 
 @contextlib.contextmanager
-def _restored(config: ConfigDict, workdir: Path, dataset: str | None) -> Iterator[tuple[Task, Devices, State, Mirror]]:
-    """The state holds the parameters and variables as they are stored, and only the types of the rest."""
+def _restored(config: ConfigDict, workdir: Path, dataset: str | None) -> Iterator[tuple[Task, Devices, State, Path]]:
     summary = read_summary(workdir)
     if summary is None or summary["status"] != "finished":
         problem = "has not finished. Rerun its command to resume it" if summary is None else "diverged"
         raise UserError(f"The run in {workdir} {problem}.")
     devices = Devices(config)
-    with mirrored(workdir) as mirror, explaining_memory("using the model", "Lower batch_size, or use less data."):
-        path, manifest = find(workdir, summary["steps"])
-        task = task_class(config).for_finished_run(config, mirror.local, dataset)
-        state = abstract_state(task, devices)
-        model = restore(path, manifest, {name: state.arrays()[name] for name in ("params", "variables")})
-        yield task, devices, state.with_arrays(state.arrays() | model), mirror
+    with (
+        local_view(workdir, task_class(config).needed_files) as local,
+        explaining_memory("using the model", "Lower batch_size, or use less data."),
+    ):
+        task = task_class(config).for_finished_run(config, local, dataset)
+        yield task, devices, restore_model(task, devices, workdir, summary["steps"]), local
+
+
+def _complete_result(workdir: Path) -> None:
+    """Completes a result that its run had committed when it was killed. A live run is completing its own."""
+    if run_ledger(workdir).is_pending:
+        with contextlib.suppress(Busy), locked(workdir):
+            run_ledger(workdir).complete()
+
+
+def _versions(local: Path, workdir: Path) -> set[tuple[str, int]]:
+    """Tells which files a task has written to its copy of a workdir in a bucket."""
+    names = [] if local == workdir else files_below(local)
+    return {(name, (local / name).stat().st_mtime_ns) for name in names}
+
+
+def _save_predictions(task: Task, result: str, workdir: Path, files: dict[str, Path]) -> None:
+    """The result is printed in any case, so a workdir that can't take it is no error."""
+    if not task.predictions_file and not files:
+        return
+    try:
+        with (
+            explaining_storage(),
+            tempfile.TemporaryDirectory() as draft,
+            flocked(workdir / ".predict.lock", wait=True),
+        ):
+            ledger = Ledger(workdir, "predict")
+            if task.predictions_file:
+                adopt_table(ledger, task.predictions_file, "file,label,probability\r\n")
+                files[task.predictions_file] = Path(draft, "predictions")
+                write_text(files[task.predictions_file], f"{result}\n")
+            ledger.publish(files)
+    except UserError as error:
+        say(f"The predictions were not saved in the workdir. {error}")

@@ -4,11 +4,9 @@ import collections
 import contextlib
 import dataclasses
 import math
-import signal
 import sys
-import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -16,9 +14,10 @@ import jax
 from tqdm import tqdm
 
 from ..errors import Interrupted
-from ..workdir.buckets import Mirror
 from ..workdir.checkpoints import Checkpoints
 from ..workdir.logs import Logs
+from ..workdir.run_folder import RunFolder
+from ..workdir.signals import caught_signals
 from ..workdir.tensors import log2_scales
 from .devices import is_primary, on_primary, say
 from .state import State
@@ -69,13 +68,13 @@ class Loop:
         self._in_flight: list[dict[str, jax.Array]] = []
         self._signal_vote: jax.Array | int = 0
         self._logs: Logs
-        self._mirror: Mirror
+        self._folder: RunFolder
         self._restart_clock()
 
-    def run(self, mirror: Mirror) -> bool:
+    def run(self, folder: RunFolder) -> bool:
         """Trains to the last step, and returns whether the run stayed finite. Raises Interrupted on a signal."""
-        self._mirror, step = mirror, self.progress.step
-        on_primary(lambda: setattr(self, "_logs", Logs(mirror.local, first_step=step and step + 1)))
+        self._folder, step = folder, self.progress.step
+        on_primary(lambda: setattr(self, "_logs", Logs(folder.logs, first_step=step and step + 1)))
         with contextlib.closing(self._logs) if is_primary() else contextlib.nullcontext():
             return self._train()
 
@@ -86,7 +85,7 @@ class Loop:
         if start < total:
             train_step = self._steps.compile_train_step(self.state, self._steps.train_batch(start))
             with (
-                _caught_signals() as signals,
+                caught_signals() as signals,
                 self._checkpoints.saving(),
                 contextlib.closing(_prefetched(self._steps.train_batch, range(start, total))) as batches,
                 _progress_bar(start, total) as bar,
@@ -168,7 +167,7 @@ class Loop:
             return
         self._collect()
         on_primary(lambda: self._logs.sync())
-        on_primary(self._mirror.upload)
+        on_primary(self._folder.publish)
         info = {"data_fingerprint": self._task.data_fingerprint, "progress": dataclasses.asdict(self.progress)}
         self._checkpoints.save(self.progress.step, self.state.arrays(), info)
         self._saved_step = self.progress.step
@@ -203,25 +202,3 @@ def _prefetched(make: Callable[[int], T], steps: Iterable[int]) -> Generator[T, 
                 yield queue.popleft().result()
         while queue:
             yield queue.popleft().result()
-
-
-@contextlib.contextmanager
-def _caught_signals() -> Iterator[list[int]]:
-    """Yields a list that Ctrl-C and SIGTERM are added to. Another Ctrl-C, seconds later, stops without saving."""
-    caught: list[int] = []
-    times: list[float] = []
-
-    def handle(number: int, frame: object) -> None:
-        caught.append(number)
-        times.append(time.monotonic())
-        # Launchers often pass on a signal that the process already got.
-        if number == signal.SIGINT and times[-1] - times[0] > 2:
-            raise KeyboardInterrupt
-
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
-    try:
-        yield caught
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,7 +1,8 @@
 """One run from start to end: resume or create the state, train, and write the results."""
 
+import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,33 +11,29 @@ from ml_collections import ConfigDict
 
 from ..config.loading import check_config, task_class
 from ..config.records import record
-from ..errors import Diverged, UserError, explaining_memory
-from ..tasks.task import Task
+from ..errors import Diverged, Missing, explaining_memory
+from ..tasks.task import PyTree, Task
 from ..workdir import plots
-from ..workdir.buckets import Mirror, as_path, mirrored
+from ..workdir.buckets import as_path, explaining_storage
 from ..workdir.checkpoints import Checkpoints, replace_from, restore
-from ..workdir.files import write_json
-from ..workdir.folder import (
-    FORMAT_VERSION,
-    begin,
-    changed_config,
-    changed_fields,
-    finished_summary,
-    locked,
-    read_summary,
-)
+from ..workdir.files import FORMAT_VERSION
+from ..workdir.folder import LENGTH, changed_fields, checkpoint_steps, ending_of, finished_step, read_summary, refusal
+from ..workdir.run_folder import RunFolder
+from ..workdir.signals import sigterm_raises
 from ..workdir.tensors import overview
 from .devices import Devices, on_primary, say
+from .finished import restore_model
+from .inputs import check_continued_run, check_earlier_run, inputs_of, load_task, load_task_without_data
 from .loop import Loop, Progress
 from .reports import Reports
 from .state import abstract_state, create_state
 from .steps import Steps
 
-_LESS_DATA = "Every process holds all of it. Use a part of the data, or smaller images."
 _SMALLER_STEP = (
     "Lower batch_size, or keep it and raise accumulation_steps. "
     "If the model itself is too large, use a narrower policy, or sharding=fsdp on more devices."
 )
+_STOPPED_AT_THE_END = "Stopped while writing the results. Rerun the same command to write them."
 
 
 def train_and_evaluate(
@@ -48,55 +45,119 @@ def train_and_evaluate(
     Interrupted once it has saved after Ctrl-C or SIGTERM.
     """
     workdir = as_path(workdir)
-    check_config(config)
-    run_devices = Devices(config, devices)
-    with locked(workdir):
-        summary = on_primary(lambda: finished_summary(workdir, config))
-        changes = on_primary(lambda: changed_fields(workdir, config))
-        if summary is None:
-            try:
-                with mirrored(workdir) as mirror, explaining_memory("training", _SMALLER_STEP):
-                    summary = _train(config, mirror, run_devices)
-            except OSError as error:
-                raise UserError(f"{error}\nMend that, then rerun the same command to resume.") from error
-        else:
-            say(f"The run in {workdir} has already {summary['status']}, at step {summary['steps']}.")
-            if changes:
-                say(f"Nothing was run with the new {', '.join(changes)}.")
-        if changes.keys() & set(task_class(config).resumable_fields) and summary["status"] == "finished":
-            say(f"To use the trained model on other input, run: --workdir {workdir} --predict INPUT")
-    if summary["status"] == "diverged":
-        report = workdir / "report" / "diverged.txt"
-        raise Diverged(
-            f"The run diverged: it stayed non-finite, and stopped at step {summary['steps']}. "
-            "Try a lower learning_rate or a wider policy, in a new workdir."
-            + (f"\n{report} says which layer went first." if report.exists() else "")
-        )
+    with explaining_storage():
+        check_config(config, inputs_may_be_gone=(workdir / "config.json").exists())
+        run_devices = Devices(config, devices)
+        with contextlib.closing(RunFolder(workdir, config)) as folder:
+            on_primary(folder.open)
+            summary = _end_of_run(config, folder, run_devices)
+        if summary["status"] == "diverged":
+            raise _diverged(workdir, summary)
     return summary
 
 
-def _train(config: ConfigDict, mirror: Mirror, devices: Devices) -> dict[str, Any]:
-    workdir, recorded = mirror.workdir, record(config)
-    with explaining_memory("loading the data", _LESS_DATA):
-        task = task_class(config)(config)
-    steps = Steps(task, devices)
-    on_primary(mirror.upload)
-    loop = _resume_or_start(steps, workdir)
-    on_primary(lambda: begin(workdir, recorded))
-    on_primary(lambda: task.start(mirror.local))
+def _end_of_run(config: ConfigDict, folder: RunFolder, devices: Devices) -> dict[str, Any]:
+    workdir = folder.workdir
+    changes = on_primary(lambda: changed_fields(workdir, config))
+    summary = on_primary(lambda: ending_of(workdir, config))
+    if summary is None:
+        with explaining_memory("training", _SMALLER_STEP):
+            _run(config, folder, devices, is_longer=bool(changes.keys() & LENGTH))
+        summary = on_primary(lambda: ending_of(workdir, config) or {})
+    else:
+        check_earlier_run(workdir, config)
+        say(f"The run in {workdir} has already {summary['status']}, at step {summary['steps']}.")
+        if changes:
+            say(f"Nothing was run with the new {', '.join(changes)}.")
+    if changes.keys() & set(task_class(config).resumable_fields) and summary["status"] == "finished":
+        say(f"To use the trained model on other input, run: --workdir {workdir} --predict INPUT")
+    return summary
+
+
+def _run(config: ConfigDict, folder: RunFolder, devices: Devices, is_longer: bool) -> None:
+    """Trains, or only writes the task's files again if the finished run is as long as `config` asks."""
+    checkpoints = Checkpoints(folder.workdir, config.keep_checkpoints)
+    on_primary(folder.check_room)
+    on_primary(checkpoints.check_room)
+    finished = on_primary(lambda: finished_step(folder.workdir))
+    try:
+        task = load_task(config)
+        is_trained = task.total_steps == finished
+    except Missing:
+        if is_longer or not finished:
+            raise
+        task, is_trained = load_task_without_data(config, folder.workdir), True
+
+    def begin() -> None:
+        inputs = inputs_of(task)
+        check_continued_run(folder.workdir, config, inputs)
+        folder.begin(inputs)
+
+    on_primary(begin)
+    if is_trained and finished:
+        _finish_again(task, folder, devices, finished)
+        return
+    checkpoints.pinned |= {finished} if finished else set()
+    _train(Steps(task, devices), folder, checkpoints, has_result=finished is not None)
+
+
+def _train(steps: Steps, folder: RunFolder, checkpoints: Checkpoints, has_result: bool) -> None:
+    task, devices = steps.task, steps.devices
+    loop = _resume_or_start(steps, checkpoints, folder.workdir)
+    on_primary(lambda: task.start(folder.draft))
+    on_primary(folder.publish)
     say(overview(loop.state))
     say(f"Training to step {task.total_steps} under {_policy_name(task)}, on {_describe(devices)}.")
 
-    reports = Reports(steps, mirror.local / "report")
+    reports = Reports(steps, folder.draft / "report")
     if loop.progress.step == 0 and task.total_steps > 0:
         reports.write("start", loop.state.train.params, loop.state.variables, 0)
-    finite = loop.run(mirror)
+        on_primary(folder.publish)
+    finite = loop.run(folder)
+    on_primary(folder.end_training)
 
-    summary = {
+    summary = _summary(task, loop, finite)
+    params, variables, steps_done = loop.state.train.params, loop.state.variables, loop.progress.step
+    del loop  # Frees the optimizer state.
+    reports.write("end" if finite else "diverged", params, variables, steps_done)
+    del reports  # Frees their compiled programs.
+    if has_result and not finite:
+        on_primary(lambda: folder.publish_divergence(summary))
+        return
+    on_primary(lambda: plots.plot_run(folder.draft))
+    model = devices.to_local_device((params, variables)) if finite else None
+    on_primary(lambda: _write_result(task, folder, model, summary, is_retrained=True))
+    checkpoints.pinned.clear()
+    on_primary(checkpoints.prune)
+
+
+def _finish_again(task: Task, folder: RunFolder, devices: Devices, step: int) -> None:
+    workdir = folder.workdir
+    if step not in on_primary(lambda: checkpoint_steps(workdir / "checkpoints")):
+        changes = on_primary(lambda: changed_fields(workdir, task.config))
+        raise refusal(workdir, changes, f"with no checkpoint left of step {step} to write its files from")
+    state = restore_model(task, devices, workdir, step)
+    model = devices.to_local_device((state.train.params, state.variables))
+    summary = on_primary(lambda: read_summary(workdir) or {}) | {"dataset": record(task.config.dataset)}
+    on_primary(folder.end_training)
+    on_primary(lambda: _write_result(task, folder, model, summary, is_retrained=False))
+
+
+def _write_result(
+    task: Task, folder: RunFolder, model: tuple[PyTree, PyTree] | None, summary: dict[str, Any], is_retrained: bool
+) -> None:
+    with sigterm_raises(_STOPPED_AT_THE_END):
+        own_fields = {} if model is None else task.finish(*model, folder.draft)
+        folder.publish_result(summary | own_fields, is_retrained=is_retrained)
+    say(f"The results are in {folder.workdir}.")
+
+
+def _summary(task: Task, loop: Loop, finite: bool) -> dict[str, Any]:
+    return {
         "format_version": FORMAT_VERSION,
         "status": "finished" if finite else "diverged",
         "policy": _policy_name(task),
-        "dataset": record(config.dataset),
+        "dataset": record(task.config.dataset),
         "steps": loop.progress.step,
         "skipped_steps": int(loop.state.skipped_steps),
         "num_params": loop.state.num_params(),
@@ -104,23 +165,10 @@ def _train(config: ConfigDict, mirror: Mirror, devices: Devices) -> dict[str, An
         # An evaluation from before the run diverged is not its result.
         **(loop.progress.test_metrics if finite else {"test_loss": None, "test_accuracy": None}),
     }
-    params, variables, steps_done = loop.state.train.params, loop.state.variables, loop.progress.step
-    del loop  # Frees the optimizer state.
-    reports.write("end" if finite else "diverged", params, variables, steps_done)
-    del reports  # Frees their compiled programs.
-    if finite:
-        params, variables = devices.to_local_device((params, variables))
-        summary |= on_primary(lambda: task.finish(params, variables, mirror.local))
-    on_primary(lambda: plots.plot_run(mirror.local))
-    on_primary(mirror.upload)
-    on_primary(lambda: write_json(workdir / "summary.json", summary))  # Last: it marks the run as over.
-    say(f"The results are in {workdir}.")
-    return on_primary(lambda: read_summary(workdir) or {})
 
 
-def _resume_or_start(steps: Steps, workdir: Path) -> Loop:
+def _resume_or_start(steps: Steps, checkpoints: Checkpoints, workdir: Path) -> Loop:
     task, config = steps.task, steps.task.config
-    checkpoints = Checkpoints(workdir, config.keep_checkpoints)
     manifest = on_primary(checkpoints.newest_intact)
     on_primary(lambda: _check_continues(task, workdir, manifest))
     if manifest is not None:
@@ -136,20 +184,30 @@ def _resume_or_start(steps: Steps, workdir: Path) -> Loop:
     return Loop(steps, checkpoints, state, Progress())
 
 
-def _check_continues(task: Task, workdir: Path, manifest: Mapping[str, Any] | None) -> None:
+def _check_continues(task: Task, workdir: Path, manifest: dict[str, Any] | None) -> None:
     summary = read_summary(workdir)
-    if manifest is None and summary is None:
-        return
+    ended_at = summary["steps"] if summary else 0
     changes = changed_fields(workdir, task.config)
     if manifest is None:
-        raise changed_config(workdir, changes, "that has ended, with no checkpoint left to continue from")
-    if manifest["data_fingerprint"] != task.data_fingerprint:
-        contents = (manifest["data_fingerprint"][:12], task.data_fingerprint[:12])
-        raise changed_config(workdir, changes | {"the data's checksum": contents}, "on other data")
-    reached = max(manifest["step"], summary["steps"] if summary else 0)
+        if ended_at:
+            raise refusal(workdir, changes, "that has ended, with no checkpoint left to continue from")
+        return
+    reached = max(manifest["step"], ended_at)
     unscored = manifest["step"] == task.total_steps != manifest["progress"]["evaluated_step"]
     if reached > task.total_steps or unscored:
-        raise changed_config(workdir, changes, f"that is at step {reached}, and can only get longer")
+        raise refusal(workdir, changes, f"that is at step {reached}, and can only get longer")
+
+
+def _diverged(workdir: Path, summary: dict[str, Any]) -> Diverged:
+    lines = [
+        f"The run diverged: it stayed non-finite, and stopped at step {summary['steps']}. "
+        "Try a lower learning_rate or a wider policy, in a new workdir."
+    ]
+    if (report := workdir / "report" / "diverged.txt").exists():
+        lines.append(f"{report} says which layer went first.")
+    if (finished := finished_step(workdir)) is not None:
+        lines.append(f"The result of step {finished} stands.")
+    return Diverged("\n".join(lines))
 
 
 def _policy_name(task: Task) -> str:

@@ -6,7 +6,6 @@ import json
 import logging
 import os
 import re
-import shutil
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,20 +14,32 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from etils import epath
 from flax import serialization, traverse_util
 
 import scaled_training as st
 from scaled_training.core.layout import Layout
 from scaled_training.core.scaled_array import is_scaled
 
-from ..errors import Damaged, UserError
+from ..errors import Damaged, Refused, UserError
 from ..tasks.task import PyTree
 from ..training.devices import on_primary, say
-from .buckets import absolute, as_path, files_below, in_bucket
-from .files import sync, to_json, write_json
-from .folder import FORMAT_VERSION, SAVING, check_format_version, checkpoint_steps
+from .buckets import (
+    absolute,
+    as_path,
+    delete_folder,
+    explaining_storage,
+    files_below,
+    for_orbax,
+    in_bucket,
+    move_file,
+    names_in,
+)
+from .files import FORMAT_VERSION, check_format_version, sync, to_json, write_json
+from .folder import SAVING, checkpoint_steps, finished_step
 from .tensors import TensorPath, name_of, tensors, with_tensors
+
+_SAVE_SECONDS = 7 * 24 * 3600  # Orbax wants a deadline. Its own, of 20 minutes, is too short for a large model.
+_BESIDE_ARRAYS = ("manifest.json", "_CHECKPOINT_METADATA", "commit_success.txt")
 
 
 class Checkpoints:
@@ -36,17 +47,20 @@ class Checkpoints:
 
     def __init__(self, workdir: Path, keep: int) -> None:
         self.folder, self.keep = absolute(workdir) / "checkpoints", keep
+        self.pinned: set[int] = set()  # Steps that stay, besides the last `keep`.
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
         """Within it `save` may be called. Leaving it waits for the last save."""
         in_place = ocp.options.AtomicityOptions(ocp.options.AtomicityMode.COMMIT_FILE, allow_legacy_atomic_rename=True)
-        sealed = ocp.AsyncOptions(post_finalization_callback=self._seal)
-        options = ocp.CheckpointManagerOptions(max_to_keep=self.keep, atomicity_options=in_place, async_options=sealed)
+        sealed = ocp.AsyncOptions(timeout_secs=_SAVE_SECONDS, post_finalization_callback=self._seal)
+        options = ocp.CheckpointManagerOptions(atomicity_options=in_place, async_options=sealed)
         options.lightweight_initialize = True
         # With no limit on the bytes in flight, the writes are one transaction: a failure leaves none running.
         handler = ocp.PyTreeCheckpointHandler(handler_impl=ocp.BasePyTreeCheckpointHandler(save_concurrent_bytes=None))
-        self._manager = ocp.CheckpointManager(self.folder, options=options, item_handlers={"arrays": handler})
+        self._manager = ocp.CheckpointManager(
+            for_orbax(self.folder), options=options, item_handlers={"arrays": handler}
+        )
         logging.getLogger("absl").addFilter(is_news := lambda record: not record.exc_info)  # Failures are raised too.
         with contextlib.ExitStack() as afterwards:
             afterwards.callback(logging.getLogger("absl").removeFilter, is_news)
@@ -58,8 +72,13 @@ class Checkpoints:
         with self._explained():
             self._manager.wait_until_finished()
             self._step, self._info = step, {"tensors": _describe(tree), **info}
-            on_primary((self.folder / f"{SAVING}{step}").touch)
+            on_primary(lambda: self._reserve(step))
             self._manager.save(step, args=ocp.args.Composite(arrays=ocp.args.PyTreeSave(_parts(tree))), force=True)
+
+    def _reserve(self, step: int) -> None:
+        if (self.folder / str(step)).exists():
+            raise _in_the_way(self.folder / str(step))
+        (self.folder / f"{SAVING}{step}").touch()
 
     def _seal(self) -> None:
         path = self.folder / str(self._step)
@@ -68,6 +87,23 @@ class Checkpoints:
         for entry in [*([] if in_bucket(path) else path.rglob("*")), path, self.folder]:
             sync(entry)
         (self.folder / f"{SAVING}{self._step}").unlink()
+        self.prune()
+
+    def prune(self) -> None:
+        """For process 0 alone. Deletes the checkpoints that are not kept, but none that a user has put a file in."""
+        for step in checkpoint_steps(self.folder)[: -self.keep]:
+            if step not in self.pinned and _is_all_ours(self.folder / str(step)):
+                (self.folder / f"{SAVING}{step}").touch()
+        self._delete_unfinished()
+
+    def check_room(self) -> None:
+        """For process 0 alone. Refuses what has a checkpoint's name, and is not one."""
+        if self.folder.exists() and not self.folder.is_dir():
+            raise _in_the_way(self.folder)
+        for path in (self.folder / str(step) for step in checkpoint_steps(self.folder)):
+            names = set(names_in(path))
+            if not path.is_dir() or (names and not names & {"arrays", *_BESIDE_ARRAYS}):
+                raise _in_the_way(path)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -83,9 +119,10 @@ class Checkpoints:
             ) from error
 
     def _delete_unfinished(self) -> None:
-        for marker in list(self.folder.glob(".saving*")):
-            for path in (self.folder / marker.name.removeprefix(SAVING), marker):
-                epath.Path(path).rmtree(missing_ok=True)
+        for name in names_in(self.folder):
+            if marker := re.fullmatch(rf"{re.escape(SAVING)}([0-9]+)", name):
+                delete_folder(self.folder / marker[1])
+                (self.folder / name).unlink()
 
     def newest_intact(self) -> dict[str, Any] | None:
         """For process 0 alone. The manifest of the newest undamaged checkpoint; damaged ones are set aside."""
@@ -96,27 +133,67 @@ class Checkpoints:
             except Damaged as damage:
                 aside = path.with_name(f"damaged-{path.name}")
                 aside = path.with_name(f"{aside.name}-{time.time_ns()}") if aside.exists() else aside
-                (type(path).rename if in_bucket(path) else shutil.move)(path, aside)  # Each copies if it must.
+                _move_folder(path, aside)
                 say(f"Warning: {damage} Moved it to {aside}, and looking for an earlier one.")
+        return None
+
+
+def _in_the_way(path: Path) -> Refused:
+    return Refused(
+        f"{path} is not the run's own, and is in the way of its checkpoints. Move it, or choose another workdir."
+    )
+
+
+def _is_all_ours(checkpoint: Path) -> bool:
+    try:
+        saved = _manifest(checkpoint)["files"]
+    except Damaged:
+        return False
+    return set(files_below(checkpoint)) <= {*saved, *_BESIDE_ARRAYS}
+
+
+def _move_folder(source: Path, target: Path) -> None:
+    """File by file, as a bucket can't rename a folder, mounted or not."""
+    if not in_bucket(target):
+        target.mkdir()
+    for name in files_below(source):
+        move_file(source / name, target / name)
+    delete_folder(source)
+
+
+def fingerprint(source: str) -> str | None:
+    """A digest of the checkpoint that `find` takes from `source`. None if there is none any more."""
+    try:
+        return _checksum_of(_manifest(_locate(source, None)))
+    except UserError:
         return None
 
 
 def find(source: str | os.PathLike[str], step: int | None) -> tuple[Path, dict[str, Any]]:
     """The folder and the verified manifest of a checkpoint, given itself or its workdir."""
-    path = absolute(as_path(source))
-    if not (path / "manifest.json").exists():
-        steps = checkpoint_steps(path / "checkpoints")
-        if not steps or step not in (None, *steps):
-            which = f" of step {step}, only of {', '.join(map(str, steps))}" if steps else ". Give a run's workdir"
-            raise UserError(f"{source} has no checkpoint{which}.")
-        path = path / "checkpoints" / str(steps[-1] if step is None else step)
+    path = _locate(source, step)
     manifest = on_primary(lambda: _verified(path))
     if step not in (None, manifest["step"]):
         raise UserError(f"{source} is the checkpoint of step {manifest['step']}, not {step}.")
     return path, manifest
 
 
-def _verified(path: Path) -> dict[str, Any]:
+def _locate(source: str | os.PathLike[str], step: int | None) -> Path:
+    """By default the finished result's checkpoint, which stands while a longer run is under way, or else the newest."""
+    path = absolute(as_path(source))
+    if (path / "manifest.json").exists():
+        return path
+    steps = checkpoint_steps(path / "checkpoints")
+    if not steps or step not in (None, *steps):
+        which = f" of step {step}, only of {', '.join(map(str, steps))}" if steps else ". Give a run's workdir"
+        raise UserError(f"{source} has no checkpoint{which}.")
+    if step is None:
+        finished = finished_step(path)
+        step = finished if finished in steps else steps[-1]
+    return path / "checkpoints" / str(step)
+
+
+def _manifest(path: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((path / "manifest.json").read_bytes())
         if manifest.pop("checksum") != _checksum_of(manifest):
@@ -124,6 +201,11 @@ def _verified(path: Path) -> dict[str, Any]:
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise Damaged(path, "manifest.json", missing=isinstance(error, FileNotFoundError)) from None
     check_format_version(manifest, path)
+    return manifest
+
+
+def _verified(path: Path) -> dict[str, Any]:
+    manifest = _manifest(path)
     found = _checksums(path)
     for name, saved in manifest["files"].items():
         if found.get(name) != saved:
@@ -135,10 +217,10 @@ def _verified(path: Path) -> dict[str, Any]:
 
 def _checksums(checkpoint: Path) -> dict[str, dict[str, Any]]:
     found = {}
-    for path in sorted(files_below(checkpoint / "arrays")):
-        with path.open("rb") as file:
+    for name in files_below(checkpoint / "arrays"):
+        with (checkpoint / "arrays" / name).open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
-            found[path.relative_to(checkpoint).as_posix()] = {"bytes": file.tell(), "sha256": digest}
+            found[f"arrays/{name}"] = {"bytes": file.tell(), "sha256": digest}
     return found
 
 
@@ -170,7 +252,7 @@ def restore(path: Path, manifest: Mapping[str, Any], like: Mapping[str, PyTree])
 def load_params(workdir: str | os.PathLike[str], step: int | None = None) -> dict[Any, Any]:
     """A run's parameters as nested dictionaries of float32 NumPy arrays, whatever its policy.
 
-    `workdir` may also be one checkpoint's folder. `step` defaults to the newest.
+    `workdir` may also be one checkpoint's folder. `step` defaults to the finished run's, or else the newest.
     """
     return traverse_util.unflatten_dict(_load(workdir, step, "params")).get("params", {})
 
@@ -188,6 +270,7 @@ def replace_from(source: str | os.PathLike[str], model: dict[str, PyTree]) -> di
     return with_tensors(model, [saved[name] for name in wanted])
 
 
+@explaining_storage()
 def _load(source: str | os.PathLike[str], step: int | None, *groups: str) -> dict[TensorPath, np.ndarray]:
     def widened(entry: Mapping[str, Any], parts: Mapping[str, Any]) -> np.ndarray:
         layout = Layout.from_json(entry["layout"]) if entry.get("layout") else Layout(entry.get("block_size"))
@@ -203,7 +286,7 @@ def _load(source: str | os.PathLike[str], step: int | None, *groups: str) -> dic
 def _read(path: Path, restore_args: PyTree) -> PyTree:
     args = ocp.args.PyTreeRestore(jax.tree.map(lambda _: 0, restore_args), restore_args, partial_restore=True)
     with ocp.PyTreeCheckpointer() as checkpointer:
-        return checkpointer.restore(path / "arrays", args=args)
+        return checkpointer.restore(for_orbax(path / "arrays"), args=args)
 
 
 def _parts(tree: PyTree) -> dict[str, dict[str, Any]]:

@@ -7,14 +7,22 @@ import io
 import json
 import math
 import os
+import re
 import tempfile
-from collections.abc import Iterable, Iterator
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from etils import epath
+from ..errors import UserError
+from .buckets import copy_file, in_bucket, move_file
 
-from .buckets import in_bucket
+# Of the workdir's files and of checkpoints.
+FORMAT_VERSION = 1
+
+# A spreadsheet may take a `;`, a tab or a line break for the end of a cell, whatever quotes are around it.
+_FORMULA_START = re.compile(r"""(?:^|(?<=[;\t\r\n]))(?=[\s"]*[=+\-@])|^(?=[\t\r])""")
+_SIGNED_NUMBER = re.compile(r"[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 
 def sync(path: Path) -> None:
@@ -42,10 +50,10 @@ def checksum_of_files(paths: Iterable[Path]) -> str:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path with the same suffix, which replaces `path` if the block succeeds."""
-    if in_bucket(path):  # An upload appears whole or not at all.
+    if in_bucket(path):
         with tempfile.TemporaryDirectory() as folder:
             yield Path(folder, path.name)
-            epath.Path(folder, path.name).copy(path, overwrite=True)
+            _upload(Path(folder, path.name), path)
         return
     temporary = path.with_name(f".writing-{path.name}")
     try:
@@ -54,6 +62,35 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _upload(source: Path, target: Path) -> None:
+    """By way of another name, as the client commits even an upload that was interrupted."""
+    temporary = target.with_name(f".writing-{uuid.uuid4().hex}-{target.name}")
+    try:
+        copy_file(source, temporary)
+        move_file(temporary, target)
+    except BaseException:
+        with contextlib.suppress(Exception):
+            temporary.unlink()
+        raise
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} is not a JSON object ({error}). Restore it, or choose another workdir.") from error
+
+
+def check_format_version(contents: Mapping[str, Any], path: Path) -> None:
+    if contents.get("format_version") != FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {contents.get('format_version')}, and this release reads {FORMAT_VERSION}. "
+            "Use the release of scaled-training that wrote it, or choose another workdir."
+        )
 
 
 def write_text(path: Path, text: str) -> None:
@@ -71,12 +108,13 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 
 def to_csv(rows: Iterable[Iterable[Any]]) -> str:
-    """Lists and dictionaries become JSON. Text that a spreadsheet would run as a formula gets a leading `'`."""
+    """Lists and dictionaries become JSON. A `'` goes in front of whatever a spreadsheet would run as a formula."""
 
     def cell(value: Any) -> Any:
-        if isinstance(value, str) and (value.lstrip().startswith(("=", "+", "-", "@")) or value[:1] in ("\t", "\r")):
-            return f"'{value}"
-        return to_json(value) if isinstance(value, list | dict) else value
+        value = to_json(value) if isinstance(value, list | dict) else value
+        if isinstance(value, str) and not _SIGNED_NUMBER.fullmatch(value):
+            return _FORMULA_START.sub("'", value)
+        return value
 
     text = io.StringIO()
     csv.writer(text).writerows(map(cell, row) for row in rows)

@@ -1,30 +1,36 @@
-"""A run's folder: who may write to it, and which configs may continue it."""
+"""What a workdir holds, and whether a config and its inputs may continue it.
+
+The rule that a run knows its inputs holds here: `changed_fields` for the config, and `check_inputs` for the rest.
+"""
 
 import contextlib
+import fnmatch
 import json
 import re
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
 from ml_collections import ConfigDict
 
 from ..config.loading import task_class
 from ..config.migrations import migrated
 from ..config.records import matches, record
-from ..errors import Refused, UserError
-from ..training.devices import on_primary
-from .buckets import in_bucket
-from .files import write_json
+from ..config.surroundings import surroundings
+from ..errors import Refused
+from ..tasks.task import Input
+from .buckets import copy_file, files_below, in_bucket, names_in
+from .files import check_format_version, read_json
+from .ledger import FOLDER, Ledger
 
-# Of the workdir's files and of checkpoints.
-FORMAT_VERSION = 1
+CONFIG = "config.json"
+SUMMARY = "summary.json"
+SAVING = ".saving-"  # With a step, the name of a file that marks that step's checkpoint as not whole.
 
-SAVING = ".saving-"  # With a step, the name of a file that marks that step's checkpoint as unfinished.
-
-# How long a run is, and how its data is read. The data is compared by its contents, once it is loaded.
-_LENGTH_AND_DATA = frozenset({"num_epochs", "num_steps", "dataset", "label_column"})
+LENGTH = frozenset({"num_epochs", "num_steps"})
+# Where the data is, and how it is read. It is compared by its contents, once it is loaded.
+_DATA = frozenset({"dataset", "label_column"})
 # Where a run runs, and what it writes.
 CIRCUMSTANCES = frozenset(
     {
@@ -38,128 +44,130 @@ CIRCUMSTANCES = frozenset(
     }
 )
 
-
-@contextlib.contextmanager
-def locked(workdir: Path) -> Iterator[None]:
-    """Creates the folder and keeps other runs out of it. The system drops the lock when its holder dies."""
-    if in_bucket(workdir):  # See Mirror.upload.
-        on_primary(lambda: check_writable(workdir))
-        yield
-        return
-    lock = filelock.FileLock(workdir / ".lock", timeout=0)
-
-    def acquire() -> None:
-        check_writable(workdir)
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise Busy(
-                f"Another process is using {workdir}. Wait for it, stop it, or choose another workdir."
-            ) from None
-        except OSError as error:
-            raise _unwritable(workdir, error) from error
-
-    on_primary(acquire)
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-class Busy(UserError):
-    """Another process holds the workdir."""
-
-
-def check_writable(workdir: Path) -> None:
-    """Creates the folder."""
-    try:
-        if not in_bucket(workdir):  # There it would create a missing bucket.
-            workdir.mkdir(parents=True, exist_ok=True)
-        (workdir / ".lock").touch()
-    except Exception as error:  # A bucket's client has types of its own.
-        raise _unwritable(workdir, error) from error
-
-
-def _unwritable(workdir: Path, error: Exception) -> UserError:
-    cause = "it is a file" if isinstance(error, FileExistsError) else getattr(error, "strerror", None) or repr(error)
-    return UserError(f"Can't write to the workdir {workdir}: {cause}. Choose a folder that you can write to.")
+Changes = dict[str, tuple[Any, Any]]  # The old and the new value of each thing that differs.
 
 
 def checkpoint_steps(folder: Path) -> list[int]:
-    names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+    names = names_in(folder)
     return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name) and SAVING + name not in names)
 
 
-def check_format_version(contents: Mapping[str, Any], path: Path) -> None:
-    if contents.get("format_version") != FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {contents.get('format_version')}, and this release reads {FORMAT_VERSION}. "
-            "Use the release of scaled-training that wrote it, or choose another workdir."
-        )
+def has_results(workdir: Path) -> bool:
+    return bool(checkpoint_steps(workdir / "checkpoints")) or (workdir / SUMMARY).exists()
 
 
 def read_summary(workdir: Path) -> dict[str, Any] | None:
-    summary = _read_json(workdir / "summary.json")
+    summary = read_json(workdir / SUMMARY)
     if summary is not None:
-        check_format_version(summary, workdir / "summary.json")
+        check_format_version(summary, workdir / SUMMARY)
     return summary
+
+
+def finished_step(workdir: Path) -> int | None:
+    """The last step of the result that stands, if there is one."""
+    summary = read_summary(workdir)
+    return summary["steps"] if summary and summary["status"] == "finished" else None
 
 
 def read_config(workdir: Path) -> dict[str, Any] | None:
-    saved = _read_json(workdir / "config.json")
-    return None if saved is None else migrated(saved)
+    """None if there is no config.json, or it is another program's."""
+    saved = read_json(workdir / CONFIG)
+    return migrated(saved) if saved is not None and {"task", "policy"} <= saved.keys() else None
 
 
-def changed_fields(workdir: Path, config: ConfigDict) -> dict[str, tuple[Any, Any]]:
-    """The old and new value of each field that differs from the workdir's run. Refuses those that must not."""
-    saved = read_config(workdir)
-    has_results = bool(checkpoint_steps(workdir / "checkpoints")) or (workdir / "summary.json").exists()
-    if saved is None and not has_results and not (workdir / "metrics.jsonl").exists():
+def run_ledger(workdir: Path) -> Ledger:
+    return Ledger(workdir, "run")
+
+
+def changed_fields(workdir: Path, config: ConfigDict) -> Changes:
+    """The fields that differ from those of the workdir's run. Refuses those that must not."""
+    if not has_results(workdir):
         return {}
-    if saved is None or not {"task", "policy"} <= saved.keys():
-        raise UserError(
+    saved = read_config(workdir)
+    if saved is None:
+        raise Refused(
             f"{workdir} holds files that a run would overwrite, and no config.json of a run. Choose another workdir."
         )
-    if not has_results:
-        return {}
-    changes = {
-        name: (saved.get(name), record(config.get(name)))
-        for name in dict.fromkeys([*saved, *config])
-        if not matches(saved.get(name), config.get(name))
-    }
-    if changes.keys() - _LENGTH_AND_DATA - CIRCUMSTANCES - set(task_class(config).resumable_fields):
-        raise changed_config(workdir, changes)
+    notes = run_ledger(workdir).notes
+    changes = _differences(saved, config)
+    # Where an input lies may change, if its contents can be compared.
+    may_change = LENGTH | _DATA | CIRCUMSTANCES | {field for field, _ in notes.get("inputs", {}).values()}
+    may_change |= set(task_class(config).resumable_fields)
+    for field, values in surroundings(config).items():
+        before = notes.get("surroundings", {}).get(field, {})
+        for name in before.keys() & values.keys():
+            if field not in may_change and field not in changes and before[name] != values[name]:
+                changes[f"{field}, by {name}"] = (before[name], values[name])
+    if changes.keys() - may_change:
+        raise refusal(workdir, changes, "with another config")
     return changes
 
 
-def changed_config(workdir: Path, changes: Mapping[str, tuple[Any, Any]], why: str = "with another config") -> Refused:
+def _differences(saved: Mapping[str, Any], config: ConfigDict) -> Changes:
+    names = [name for name in dict.fromkeys([*saved, *config]) if not matches(saved.get(name), config.get(name))]
+    return {name: (saved.get(name), record(config.get(name))) for name in names}
+
+
+def recorded_inputs(workdir: Path) -> dict[str, Input]:
+    """What the workdir's results were made from. Before there was a ledger, only checkpoints recorded the data."""
+    if not has_results(workdir):
+        return {}
+    if inputs := run_ledger(workdir).notes.get("inputs"):
+        return {name: Input(*entry) for name, entry in inputs.items()}
+    for step in checkpoint_steps(workdir / "checkpoints"):
+        with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # It may be damaged.
+            manifest = json.loads((workdir / "checkpoints" / str(step) / "manifest.json").read_bytes())
+            return {"data": Input("dataset", manifest["data_fingerprint"])}
+    return {}
+
+
+def check_inputs(workdir: Path, config: ConfigDict, inputs: Mapping[str, Input]) -> None:
+    """Refuses inputs that are not those of the workdir's results. One that has merely gone is not compared."""
+    changes, names = changed_fields(workdir, config), []
+    for name, (field, digest) in recorded_inputs(workdir).items():
+        if name in inputs and inputs[name].digest != digest:
+            what = f"the checksum of the {name} ({field}={record(config.get(field))})"
+            changes[what] = (digest[:12], inputs[name].digest[:12])
+            names.append(name)
+        elif name not in inputs and field in changes:  # It is not in the new place, or was left out.
+            names.append(name)
+    if names:
+        raise refusal(workdir, changes, f"whose {' and '.join(names)} changed")
+
+
+def refusal(workdir: Path, changes: Changes, why: str) -> Refused:
     rows = [f"  {name}: {old!r} there, {new!r} now" for name, (old, new) in changes.items()]
-    fix = f"Restore it, or choose another workdir. A new run can start from these weights: --config.init_from={workdir}"
+    fix = "Restore it, or choose another workdir."
+    if checkpoint_steps(workdir / "checkpoints"):
+        fix += f" A new run of the same model can start from these weights: --config.init_from={workdir}"
     return Refused("\n".join([f"{workdir} holds a run {why}:", *rows, fix]))
 
 
-def finished_summary(workdir: Path, config: ConfigDict) -> dict[str, Any] | None:
-    """The summary of the workdir's run, if it has ended and `config` asks for nothing more."""
-    changes = changed_fields(workdir, config)
-    summary = None if changes.keys() & _LENGTH_AND_DATA else read_summary(workdir)
-    # The task's own fields may change what it writes at the end, such as a sample. That needs the last checkpoint.
-    if summary and summary["status"] == "finished" and changes.keys() - CIRCUMSTANCES:
-        return None if summary["steps"] in checkpoint_steps(workdir / "checkpoints") else summary
-    return summary
-
-
-def begin(workdir: Path, recorded_config: Mapping[str, Any]) -> None:
-    """Marks the run as under way. The summary goes first, so that it is never seen beside a longer run's config."""
-    for name in ("summary.json", "error.txt"):
-        if (workdir / name).exists():
-            (workdir / name).unlink()
-    write_json(workdir / "config.json", recorded_config)
-
-
-def _read_json(path: Path) -> dict[str, Any] | None:
-    if not path.exists():
+def ending_of(workdir: Path, config: ConfigDict) -> dict[str, Any] | None:
+    """The summary with which a run of `config` has ended here. None if `config` asks for more."""
+    asked = changed_fields(workdir, config).keys() - CIRCUMSTANCES
+    summary, ledger = read_summary(workdir), run_ledger(workdir)
+    if ledger.is_pending:  # Its config.json and its summary may be of two results.
         return None
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{path} is not a JSON object ({error}). Restore it, or choose another workdir.") from error
+    if summary is None or not asked:
+        return summary
+    if summary["status"] == "diverged":
+        return None if asked & (LENGTH | _DATA) else summary
+    extension = ledger.notes.get("diverged")
+    if extension and not _differences(migrated(extension["config"]), config).keys() - CIRCUMSTANCES:
+        return extension["summary"]
+    return None
+
+
+@contextlib.contextmanager
+def local_view(workdir: Path, patterns: Sequence[str]) -> Iterator[Path]:
+    """The workdir itself, or a temporary copy of those files in its bucket that match a pattern."""
+    if not in_bucket(workdir):
+        yield workdir
+        return
+    with tempfile.TemporaryDirectory() as local:
+        for name in files_below(workdir):
+            is_internal = name.startswith(("checkpoints/", FOLDER))
+            if not is_internal and any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns):
+                copy_file(workdir / name, Path(local, name))
+        yield Path(local)

@@ -14,6 +14,7 @@ from scaled_training.experiments import UserError, load_config
 from scaled_training.experiments.config.loading import config_of, load_config_file
 from scaled_training.experiments.config.records import describe, record
 from scaled_training.experiments.training import sweep, train
+from scaled_training.experiments.training.sweep import running
 
 START = """
 import functools
@@ -56,12 +57,13 @@ def decay_of(config):
 def runs(tmp_path, monkeypatch, command_line):
     """Calls the command line, and returns the learning rate, the decay and the recorded config of each run."""
     monkeypatch.setattr("sys.path", sys.path.copy())
-    monkeypatch.setattr(sweep, "plot_sweep", lambda *_: None)
+    monkeypatch.setattr(running, "write_comparison", lambda *_: None)
+    monkeypatch.setattr(running, "refuse_twins", lambda *_: None)
     monkeypatch.setattr("jax.clear_caches", lambda: None)
 
     def call(source, *flags):
         seen = []
-        for module in (train, sweep):
+        for module in (train, running):
             monkeypatch.setattr(
                 module, "train_and_evaluate", lambda c, _: seen.append((c.learning_rate, decay_of(c), record(c)))
             )

@@ -18,7 +18,8 @@ from scaled_training.experiments import Interrupted, UserError, load_params
 from scaled_training.experiments.tasks.image.task import ImageTask
 from scaled_training.experiments.training.loop import Progress
 from scaled_training.experiments.workdir import checkpoints
-from scaled_training.experiments.workdir.folder import checkpoint_steps, locked
+from scaled_training.experiments.workdir.folder import checkpoint_steps
+from scaled_training.experiments.workdir.lock import locked
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -224,7 +225,7 @@ def test_a_second_writer_touches_nothing(tiny, copy):
 
 
 def test_a_finished_run_is_not_redone(tiny, copy, monkeypatch):
-    monkeypatch.setattr(ImageTask, "__init__", lambda *_: pytest.fail("loaded the data"))
+    monkeypatch.setattr(ImageTask, "init", lambda *_: pytest.fail("made the model"))
     before = tiny.contents(copy)
     assert tiny.run(copy, checkpoint_every_steps=5) == json.loads((copy / "summary.json").read_text())
     assert tiny.contents(copy) == before
@@ -238,7 +239,7 @@ def test_a_changed_config_is_refused_with_the_fields(tiny, copy, digits, tmp_pat
         ({"policy": "fp8"}, r"(?s)policy: 'fp16' there, 'fp8' now.*init_from"),
         ({"model_args.width": 8}, "model_args"),
         ({"num_epochs": 2}, r"can only get longer:\n  num_epochs: 4 there, 2 now"),
-        ({"dataset": tmp_path / "other.npz"}, r"on other data:\n  dataset"),
+        ({"dataset": tmp_path / "other.npz"}, r"whose data changed:\n  dataset"),
     ]:
         with pytest.raises(UserError, match=message):
             tiny.run(copy, **overrides)
@@ -250,7 +251,7 @@ def test_a_changed_config_is_refused_with_the_fields(tiny, copy, digits, tmp_pat
     [
         ((9, 18, 24), {"num_epochs": 2}, "no checkpoint left"),
         ((9, 18, 24), {"num_epochs": 5}, "no checkpoint left"),
-        ((9, 18, 24), {"dataset": "mnist_5k"}, "no checkpoint left"),
+        ((9, 18, 24), {"dataset": "mnist_5k"}, "whose data and"),
         ((18, 24), {"num_epochs": 3}, "at step 24, and can only get longer"),
     ],
 )
@@ -258,8 +259,9 @@ def test_results_outlive_their_checkpoints(tiny, copy, deleted, overrides, messa
     for step in deleted:
         shutil.rmtree(copy / "checkpoints" / str(step))
     before = tiny.contents(copy)
-    with pytest.raises(UserError, match=message):
+    with pytest.raises(UserError, match=message) as refusal:
         tiny.run(copy, **overrides)
+    assert ("init_from" in str(refusal.value)) == (9 not in deleted)  # It needs a checkpoint.
     assert tiny.run(copy)["steps"] == 24
     assert tiny.contents(copy) == before
 

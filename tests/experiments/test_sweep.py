@@ -8,7 +8,8 @@ import pytest
 from PIL import Image
 
 from scaled_training.experiments.config.loading import config_of, load_config_file
-from scaled_training.experiments.training.sweep import plan_sweep
+from scaled_training.experiments.tasks.image.task import ImageTask
+from scaled_training.experiments.training.sweep import comparison, plan_sweep
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -32,6 +33,11 @@ def broken_optimizer(learning_rate):
 def sweep(add):
     {body}
 """
+
+
+@pytest.fixture
+def no_sweep_plot(monkeypatch):
+    monkeypatch.setattr(comparison, "plot_sweep", lambda *arguments: arguments[-1].touch())
 
 
 @pytest.fixture
@@ -80,8 +86,7 @@ def test_a_failed_and_a_diverged_run_do_not_stop_the_rest(sweep, tmp_path):
     assert "seed: 0 there, 1 now" in error
 
 
-def test_a_refused_or_failed_rerun_costs_no_results(sweep, digits, tmp_path, monkeypatch):
-    monkeypatch.setattr("scaled_training.experiments.training.sweep.plot_sweep", lambda *_: None)
+def test_a_refused_or_failed_rerun_costs_no_results(sweep, digits, tmp_path, no_sweep_plot, monkeypatch):
     body, longer = "add(seed=1)", "--config.num_epochs=2"
     assert sweep(body, longer)[0] == 0
     results = table(tmp_path)
@@ -89,15 +94,17 @@ def test_a_refused_or_failed_rerun_costs_no_results(sweep, digits, tmp_path, mon
     assert sweep(body, longer, f"--config.dataset={tmp_path / 'other.npz'}")[0] == sweep(body)[0] == 2
     assert table(tmp_path) == results
     (tmp_path / "other.npz").write_text("broken")
-    assert sweep(body, longer, f"--config.dataset={tmp_path / 'other.npz'}")[0] == 1
+    assert sweep(body, longer, f"--config.dataset={tmp_path / 'other.npz'}")[0] == 2
+    with monkeypatch.context() as patch:
+        patch.setattr(ImageTask, "init", lambda *_: 1 / 0)
+        assert sweep(body, "--config.num_epochs=3")[0] == 1
     assert table(tmp_path)[0]["status"] == "failed"
     assert sweep(body, longer)[0] == 0
     assert table(tmp_path) == results
     assert not list(tmp_path.glob("runs/*/error.txt"))
 
 
-def test_a_run_stays_in_the_folder_that_format_1_gave_it(sweep, finished, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("scaled_training.experiments.training.sweep.plot_sweep", lambda *_: None)
+def test_a_run_stays_in_the_folder_that_format_1_gave_it(sweep, finished, tiny, tmp_path, no_sweep_plot):
     body = "add(optimizer=lambda lr, wd=0.1: None)"
     folder = shutil.copytree(finished, tmp_path / "runs" / "optimizer=add_optimizer=lambda_lr,_wd=0.1_None_-8e0e3e2d")
     changes = {"optimizer": body, "policy": "none", "num_epochs": 1, "note": ""}

@@ -92,8 +92,8 @@ def test_the_loop_equals_sgd_by_hand(tiny, tmp_path, no_plots, policy, accumulat
 def test_the_optimizers_state_is_freed_before_the_last_report(tiny, tmp_path, no_plots, monkeypatch):
     run, moments, alive = Loop.run, [], {}
 
-    def watched(loop, mirror):
-        finite = run(loop, mirror)
+    def watched(loop, folder):
+        finite = run(loop, folder)
         moments.extend(map(weakref.ref, jax.tree.leaves(loop.state.train.opt_state)))
         return finite
 
@@ -106,10 +106,10 @@ def test_the_optimizers_state_is_freed_before_the_last_report(tiny, tmp_path, no
 def test_neither_float32_parameters_nor_an_old_state_stay_alive(tiny, tmp_path, no_plots, monkeypatch):
     run, seen = Loop.run, []
 
-    def watched(loop, mirror):
+    def watched(loop, folder):
         first = loop.state.train.params["w"].data
         seen.append(Regression.initial() is None)
-        finite = run(loop, mirror)
+        finite = run(loop, folder)
         seen.append(first.is_deleted())
         return finite
 

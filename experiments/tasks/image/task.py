@@ -1,8 +1,8 @@
 """Image classification as a task of the training loop."""
 
-import contextlib
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,8 @@ from ...data.images import ImageData, Options, Split
 from ...data.load import load_held_out, load_images, locate
 from ...errors import UserError, needs_config
 from ...training.devices import say
-from ...workdir.files import to_csv, write_text
-from ..task import Aux, Batch, PyTree, Task
+from ...workdir.files import to_csv, to_json
+from ..task import Aux, Batch, Input, PyTree, Task
 from .classifier import Classifier, check_model_args
 from .inputs import FILE, Inputs
 from .models import MODELS
@@ -35,6 +35,9 @@ _OPTIMIZERS: dict[str, Callable[[ConfigDict], optax.GradientTransformation]] = {
 
 
 class ImageTask(Task):
+    needed_files = (FILE,)
+    predictions_file = "predictions.csv"
+
     held_out: Split
 
     @classmethod
@@ -68,6 +71,14 @@ class ImageTask(Task):
         self.data_fingerprint = data.fingerprint()
         self.held_out = data.test
         self._expect(Inputs.of(data))
+
+    @classmethod
+    def output_names(cls, config: ConfigDict) -> tuple[str, ...]:
+        return (FILE,)
+
+    def input_digests(self) -> dict[str, Input]:
+        names = hashlib.sha256(to_json(self.inputs.class_names).encode()).hexdigest()
+        return super().input_digests() | {"data's class names": Input("dataset", names)}
 
     @classmethod
     def for_finished_run(cls, config: ConfigDict, workdir: Path, dataset: str | None) -> "ImageTask":
@@ -145,8 +156,6 @@ class ImageTask(Task):
             for path, row in zip(paths[start : start + size], probabilities, strict=False):
                 rows.append((str(path), names[row.argmax()], round(float(row.max()), 4)))
         table = to_csv(rows).encode(errors="backslashreplace").decode()  # A file's name need not be UTF-8.
-        with contextlib.suppress(OSError):  # The workdir may be read-only, and the table is printed too.
-            write_text(workdir / "predictions.csv", table)
         return table.removesuffix("\r\n").replace("\r\n", "\n")
 
     def _pixels(self, batch: Batch) -> jax.Array:

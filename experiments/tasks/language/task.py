@@ -218,10 +218,6 @@ class LanguageTask(Task):
     def start(self, workdir: Path) -> None:
         if isinstance(self.tokenizer, CharacterTokenizer):
             self.tokenizer.save(workdir)
-        if self.pretrained and self.pretrained.folder.resolve() == (workdir / "model").resolve():
-            raise UserError(
-                f"The run would write over its pretrained model, {workdir / 'model'}. Choose another workdir."
-            )
 
     def finish(self, params: PyTree, variables: None, workdir: Path) -> dict[str, Any]:
         if self.pretrained:

@@ -169,8 +169,8 @@ def test_what_would_fail_later_is_refused_before_training(
 
 
 def test_a_run_never_exports_over_its_pretrained_model(make_llama, text_file, tmp_path):
-    with pytest.raises(UserError, match="write over its pretrained model"):
-        LanguageTask(finetune(make_llama(tmp_path / "model"), text_file)).start(tmp_path)
+    with pytest.raises(UserError, match="would overwrite model/"):
+        train_and_evaluate(finetune(make_llama(tmp_path / "model"), text_file), tmp_path)
 
 
 def test_a_character_model_reads_documents_and_not_their_json(lines_file):
