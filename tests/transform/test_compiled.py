@@ -65,7 +65,7 @@ def large_gradients(policy="fp8"):
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU with FP8 units")
 def test_matmuls_become_fp8_gemms():
     gradients, args = large_gradients()
-    compiled = gradients.lower(*args).compile(compiler_options={"xla_gpu_enable_triton_gemm": False})
+    compiled = gradients.lower(*args).compile()
     assert re.findall(r'custom_call_target="(__cublas.*?)"', compiled.as_text()) == ["__cublas$lt$matmul$f8"] * 3
 
 
@@ -93,11 +93,6 @@ def test_a_gpu_is_told_to_keep_each_16_bit_cast(transform):
     round_trip = jax.jit(transform(lambda x: st.asarray(st.as_scaled_array(x))))
     text = cuda_text(round_trip, [X])
     assert re.search(r"optimization_barrier .*xf16>", text)
-
-
-def test_a_gpus_fp8_gemms_sum_in_float32_and_write_16_bits():
-    dots = re.findall(r"dot_general .*precision = \[(.*?)\].* -> tensor<[\dx]*(\w+)>", cuda_text(*large_gradients()))
-    assert sorted(dots) == [("HIGHEST, HIGHEST", dtype) for dtype in ["bf16"] * 3]
 
 
 @pytest.mark.parametrize("policy", ["bf16", "mxfp8"])

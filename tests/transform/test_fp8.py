@@ -66,7 +66,7 @@ def test_two_gradients_are_never_both_e5m2():
         return jnp.sum(jax.grad(lambda x: jnp.sum(jnp.tanh(x @ w)))(X) ** 2)
 
     text = jax.jit(st.grad(penalty, policy="fp8")).trace(W).lower(lowering_platforms=("cuda",)).as_text()
-    counts = [line.count("f8E5M2") for line in text.splitlines() if "dot_general" in line]
+    counts = [line.count("xf8E5M2>") for line in text.splitlines() if "dot_general" in line]
     assert max(counts) == 1
 
 

@@ -165,6 +165,6 @@ def test_a_float16_convolution_cannot_overflow():
 
 def test_every_8_bit_matmul_of_an_mxfp8_step_is_block_scaled_on_cuda():
     text = lowered_step("mxfp8", Transformer(), TOKENS)
-    calls = re.findall(r'composite "xla.scaled_dot".*: \((.*)\) ->', text)
-    assert len(calls) == 3 * 6
+    calls = re.findall(r"block_scaled_dot.*: \((.*)\) ->", text)
+    assert calls and text.count("call @_scaled_matmul") == 3 * 6
     assert {tuple(re.findall(r"x(f8\w+)>", call)) for call in calls} == {("f8E4M3FN",) * 2 + ("f8E8M0FNU",) * 2}

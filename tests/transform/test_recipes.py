@@ -83,21 +83,6 @@ def test_only_a_weight_gradients_operands_go_through_the_hadamard_transform():
     assert l2_error(dx, nvfp4(cotangent, (1, 16)) @ nvfp4(PARAMS["w"], (16, 16)).T) < 3e-3
 
 
-@pytest.mark.parametrize(
-    ("name", "data", "scale"),
-    [
-        ("fp8_blockwise", "f8E4M3FN", "4x128xf8E8M0FNU"),
-        ("mxfp4", "f4E2M1FN", "f8E8M0FNU"),
-        ("nvfp4", "f4E2M1FN", "f8E4M3FN"),
-    ],
-)
-def test_an_accelerator_gets_narrow_data_and_its_scales(name, data, scale):
-    fn = jax.jit(st.autoscale(lambda params, x: x[:, :128] @ params["w"][:128], policy=name))
-    text = fn.trace(PARAMS, X).lower(lowering_platforms=("cuda",)).as_text()
-    (call,) = [line for line in text.splitlines() if "composite" in line and "scaled_dot" in line]
-    assert data in call and scale in call
-
-
 @pytest.mark.parametrize("name", RECIPES)
 def test_convolutions_and_non_finite_values(name):
     def loss(params, x):

@@ -13,12 +13,12 @@ from jax import lax
 from scipy.linalg import hadamard
 
 from ..formats import Format
-from ..xla import scheduling
-from ..xla.mesh import explicit_spec, varying_axes
+from ..xla import chips
+from ..xla.mesh import explicit_spec, vary_like
 from . import noise, rounding, scaling
 from .blocks import block_count, repeat, spread_blocks
 
-_NATIVE_BLOCK = 32  # the longest that hardware scales
+_MXFP8, _NVFP4 = Format("e4m3", 32), Format("e2m1", 16, scale="e4m3")
 
 
 class Blocks(NamedTuple):
@@ -126,29 +126,46 @@ def _multiply(a: Blocks, b: Blocks, axes: tuple[int, int], formats: Sequence[For
     def emulated(a: Blocks, b: Blocks) -> jax.Array:
         return lax.dot_general(a.product, b.product, numbers, preferred_element_type=dtype)
 
-    def native(a: Blocks, b: Blocks) -> jax.Array:
-        (a_data, a_scale), (b_data, b_scale) = map(_packed, (a, b), formats, axes)
-        return lax.scaled_dot(
-            a_data, b_data, lhs_scale=a_scale, rhs_scale=b_scale, dimension_numbers=numbers,
-            preferred_element_type=dtype,
-        )  # fmt: skip
-
     def on_accelerator(a: Blocks, b: Blocks) -> jax.Array:
-        return lax.cond(scheduling.scales_blocks(), native, emulated, a, b)
+        kernel = _kernel_format(formats)
+        if kernel is None:
+            return emulated(a, b)
+        terms = a.values.shape[axes[0]]
 
-    # `scaled_dot` has no rule for `shard_map`'s types.
-    return lax.platform_dependent(a, b, cpu=on_cpu, default=emulated if varying_axes(a.values) else on_accelerator)
+        def lacks_kernel(chip: chips.Chip) -> bool:
+            cuts_blocks = block_count(terms, kernel.block[-1]) % chip.devices != 0  # if the contraction is sharded
+            return chip.capability < chips.BLACKWELL or cuts_blocks
+
+        def in_cudnn(a: Blocks, b: Blocks) -> jax.Array:
+            (a_data, a_scales), (b_data, b_scales) = map(_packed, (a, b), formats, axes, (kernel, kernel))
+            product = jax.nn.scaled_matmul(a_data, b_data, a_scales, b_scales, preferred_element_type=dtype)
+            return vary_like(vary_like(product, a.values), b.values)
+
+        return chips.specialize(in_cudnn, {lacks_kernel: emulated}, a, b)
+
+    return lax.platform_dependent(a, b, cpu=on_cpu, default=on_accelerator)
 
 
-def _packed(x: Blocks, format: Format, axis: int) -> tuple[jax.Array, jax.Array]:
-    """The operand as `scaled_dot` takes it. A larger block repeats its scale, for each row and each 32 entries."""
+def _kernel_format(formats: Sequence[Format]) -> Format | None:
+    """Which of cuDNN's block-scaled matmuls can multiply these operands exactly, if either.
+
+    MXFP4 goes as MXFP8, which holds its values. XLA's own kernel for it can't be compiled when Triton is off.
+    """
+    kernel = _NVFP4 if formats[0].scale else _MXFP8
+    return None if formats[0].block[-1] % kernel.block[-1] else kernel
+
+
+def _packed(x: Blocks, format: Format, axis: int, kernel: Format) -> tuple[jax.Array, jax.Array]:
+    """The data and scales as the kernel takes them, with the contraction last. A larger block repeats its scale."""
     *rows, length = format.block
-    size, scales = _NATIVE_BLOCK if length % _NATIVE_BLOCK == 0 else length, x.scales
+    size, scales = kernel.block[-1], x.scales
     if rows:
         scales = repeat(scales, rows[0], 3 - axis, x.values.shape[3 - axis])
     if size < length:
         scales = repeat(scales, length // size, axis, block_count(x.values.shape[axis], size))
     scales = scaling.pack_block_scale(scales, format)
-    return _padded(x.values, axis, size).astype(format.dtype), scales if format.scale else scales.view(
-        jnp.float8_e8m0fnu
-    )
+    if not format.scale:
+        scales = lax.bitcast_convert_type(scales, jnp.float8_e8m0fnu)
+    dtype = format.dtype if format.bits == 8 else kernel.dtype
+    data = _padded(jnp.moveaxis(x.values, axis, 2), 2, size).astype(dtype)
+    return data, jnp.moveaxis(scales, axis, 2)

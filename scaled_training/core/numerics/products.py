@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,22 +11,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..xla import scheduling
+from ..xla import chips, scheduling
 from . import rounding
 
-# The user's product, called as `product(a, b, result_dtype, precision)`.
+# The user's product, called as `product(a, b, result_dtype, precision, **other_changed_params)`.
 Product = Callable[..., jax.Array]
-# By default, Hopper keeps an FP8 GEMM's running sum in far fewer bits than float32's, and a float32 operand in 11.
+# By default, a GPU multiplies 11 bits of a float32 operand, and a TPU 8.
 HIGHEST = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
+# No longer axis is taken to be split into single entries, however many devices there are.
+_FINEST_SPLIT = 512
 
 
-def matmul(product: Product, a: jax.Array, b: jax.Array, dtype: Any, numbers: Any) -> jax.Array:
+def matmul(
+    product: Product, a: jax.Array, b: jax.Array, dtype: Any, numbers: Any, is_ragged: bool = False
+) -> jax.Array:
+    """The product of float16, bfloat16 or FP8 data. The two are never both E5M2, which no GEMM takes."""
     if a.dtype == jnp.float16:
-        # XLA writes a product with a vector as multiplications, and would skip the casts before those.
-        terms, batch = (math.prod(a.shape[axis] for axis in axes) for axes, _ in numbers)
-        if terms == 1 or batch * terms in (a.size, b.size):
+        if 1 in _sides(a, b, numbers):
+            # XLA writes a product with a vector as multiplications, and would skip the casts before those.
             a, b = scheduling.kept_rounded(a), scheduling.kept_rounded(b)
-        return product(a, b, dtype)
+        return _float16_product(product, a, b, dtype)
 
     def on_cpu(a: jax.Array, b: jax.Array) -> jax.Array:
         if a.dtype.itemsize == 1:
@@ -34,12 +38,87 @@ def matmul(product: Product, a: jax.Array, b: jax.Array, dtype: Any, numbers: An
         # On exact float32 copies: XLA compiles bfloat16 matmuls in layouts that it then can't run.
         return product(a, b, jnp.float32, lax.DotAlgorithmPreset.F32_F32_F32).astype(dtype)
 
-    def native(a: jax.Array, b: jax.Array) -> jax.Array:
-        if a.dtype.itemsize == 2:
-            return product(a, b, dtype)
-        return scheduling.row_major(product(scheduling.row_major(a), scheduling.row_major(b), dtype, HIGHEST))
+    def on_accelerator(a: jax.Array, b: jax.Array) -> jax.Array:
+        if a.dtype.itemsize == 1:
+            return _fp8_matmul(product, a, b, dtype, numbers, is_ragged)
+        return product(a, b, dtype)
 
-    return lax.platform_dependent(a, b, cpu=on_cpu, default=native)
+    return lax.platform_dependent(a, b, cpu=on_cpu, default=on_accelerator)
+
+
+def _sides(a: jax.Array, b: jax.Array, numbers: Any) -> tuple[int, int, int]:
+    """A matmul's rows, its columns, and the terms of each sum."""
+    contracting, batch = numbers
+
+    def free(x: jax.Array, side: int) -> int:
+        return math.prod(size for axis, size in enumerate(x.shape) if axis not in (*contracting[side], *batch[side]))
+
+    return free(a, 0), free(b, 1), math.prod(a.shape[axis] for axis in contracting[0])
+
+
+def _float16_product(product: Product, a: jax.Array, b: jax.Array, dtype: Any) -> jax.Array:
+    def as_it_is(a: jax.Array, b: jax.Array) -> jax.Array:
+        return product(a, b, dtype)
+
+    def in_three_passes(a: jax.Array, b: jax.Array) -> jax.Array:
+        # A TPU has no float16 unit, and its one pass in bfloat16 would drop three of each operand's bits.
+        a, b = (scheduling.kept_rounded(x).astype(jnp.float32) for x in (a, b))
+        return product(a, b, jnp.float32, (lax.Precision.HIGH, lax.Precision.HIGH)).astype(dtype)
+
+    return chips.specialize(as_it_is, {lambda chip: chip.platform == "tpu": in_three_passes}, a, b)
+
+
+def _fp8_matmul(product: Product, a: jax.Array, b: jax.Array, dtype: Any, numbers: Any, is_ragged: bool) -> jax.Array:
+    """Before Blackwell, NVIDIA's FP8 units keep a running sum in far fewer bits than float32 has.
+
+    cuBLASLt moves that sum into a float32 one as it goes. XLA's Triton kernels don't, whatever the precision, and only
+    naming the algorithm keeps a product from them. Where that can't be named, bfloat16 holds the same values.
+    """
+    shorter_side = min(_sides(a, b, numbers)[:2])
+    oldest_card = chips.BLACKWELL if is_ragged else chips.ADA  # `ragged_dot` drops the algorithm
+
+    def is_refused(chip: chips.Chip) -> bool:
+        may_be_vector = shorter_side <= min(chip.devices, _FINEST_SPLIT)  # on one device, once it is sharded
+        return chip.capability < oldest_card or may_be_vector
+
+    def in_cublas(a: jax.Array, b: jax.Array) -> jax.Array:
+        a, b = scheduling.row_major(a), scheduling.row_major(b)
+        if is_ragged:
+            return scheduling.row_major(product(a, b, dtype, HIGHEST))
+        a, b, moved = _contracted_alike(a, b, numbers)
+        algorithm = lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32
+        return scheduling.row_major(product(a, b, dtype, algorithm, dimension_numbers=moved))
+
+    def as_it_is(a: jax.Array, b: jax.Array) -> jax.Array:
+        return product(a, b, dtype)
+
+    def in_bfloat16(a: jax.Array, b: jax.Array) -> jax.Array:
+        # XLA may still find an FP8 GEMM behind these casts. That one heeds the precision.
+        return product(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), dtype, HIGHEST)
+
+    return chips.specialize(in_cublas, {lambda chip: chip.platform != "cuda": as_it_is, is_refused: in_bfloat16}, a, b)
+
+
+def _contracted_alike(a: jax.Array, b: jax.Array, numbers: Any) -> tuple[jax.Array, jax.Array, Any]:
+    """Where one operand is summed along its last axis, the other is transposed to be so too, as the GEMM needs anyway.
+
+    In a program for several devices, XLA drops the algorithm of whatever it can write as a plain `(m, k) @ (k, n)`.
+    """
+    operands, contracting, batch = [a, b], list(numbers[0]), list(numbers[1])
+    is_last = [_is_summed_last(x, axes) for x, axes in zip(operands, contracting, strict=True)]
+    if is_last[0] == is_last[1]:
+        return a, b, numbers
+    side = is_last.index(False)
+    x, summed = operands[side], contracting[side]
+    order = [axis for axis in range(x.ndim) if axis not in summed] + list(summed)
+    operands[side] = scheduling.kept_rounded(x.transpose(order))  # or XLA may fold the transpose back in
+    contracting[side], batch[side] = (tuple(map(order.index, axes)) for axes in (summed, batch[side]))
+    return operands[0], operands[1], (tuple(contracting), tuple(batch))
+
+
+def _is_summed_last(x: jax.Array, contracting: Sequence[int]) -> bool:
+    long_axes = [axis for axis, size in enumerate(x.shape) if size > 1]
+    return bool(long_axes) and long_axes[-1] in contracting
 
 
 def convolve(product: Product, a: jax.Array, b: jax.Array, dtype: Any, numbers: Any, is_forward: bool) -> list[Any]:
@@ -56,4 +135,4 @@ def convolve(product: Product, a: jax.Array, b: jax.Array, dtype: Any, numbers: 
     lhs_room = max(room, room // 2) if is_forward else room // 2
     shifts = [np.float32(2.0 ** (14 - bits)) for bits in (lhs_room, room - lhs_room)]
     a, b = ((x.astype(jnp.float32) / shift).astype(jnp.float16) for x, shift in zip((a, b), shifts, strict=True))
-    return [product(a, b, dtype), shifts[0] * shifts[1]]
+    return [_float16_product(product, a, b, dtype), shifts[0] * shifts[1]]

@@ -1,1 +1,1 @@
-"""What the compiler is told, and what it tells: scheduling hints and mesh types."""
+"""What the compiler is told, and what it tells: scheduling hints, mesh types and the chip."""

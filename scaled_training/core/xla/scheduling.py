@@ -92,24 +92,6 @@ mlir.register_lowering(_barrier_p, mlir.lower_fun(_hold), platform="cpu")
 batching.primitive_batchers[_barrier_p] = lambda arrays, axes: (_barrier_p.bind(*arrays), axes)
 
 
-def _lower_scales_blocks(context: mlir.LoweringRuleContext) -> Any:
-    backend = context.module_context.backend
-    capability = getattr(backend.devices()[0], "compute_capability", "") if backend else ""
-    is_older = "." in capability and float(capability) < 10
-    return mlir.lower_fun(lambda: jnp.asarray(not is_older), multiple_results=False)(context)
-
-
-_scales_blocks_p = Primitive("scaled_training_scales_blocks")
-_scales_blocks_p.def_impl(jax.jit(_scales_blocks_p.bind))
-_scales_blocks_p.def_abstract_eval(lambda: jax.core.ShapedArray((), jnp.bool_))
-mlir.register_lowering(_scales_blocks_p, _lower_scales_blocks)
-
-
-def scales_blocks() -> jax.Array:
-    """A compile-time constant: false on NVIDIA's cards before Blackwell, which have no block-scaled matmul."""
-    return _scales_blocks_p.bind()
-
-
 def barrier(arrays: Sequence[Any]) -> list[Any]:
     """The arrays. XLA holds them as they are, and can't tell that what it computes from them was computed before."""
     return _barrier_p.bind(*arrays)

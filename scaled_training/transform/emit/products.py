@@ -35,7 +35,7 @@ def multiply(op: Op, a: Value, b: Value, *groups: Value) -> list[Value]:
         result = Value(data, outer)
     else:
         data, *scales = (
-            [products.matmul(product, lhs.data, rhs.data, dtype, numbers)]
+            [products.matmul(product, lhs.data, rhs.data, dtype, numbers, is_ragged=bool(groups))]
             if not is_convolution
             else products.convolve(product, lhs.data, rhs.data, dtype, numbers, not op.step.place.is_backward)
         )
@@ -54,8 +54,10 @@ def _as_rounded(x: Value) -> tuple[jax.Array, Any, Any]:
     return x.unrounded, x.wide, math.prod(x.scales or [1.0])
 
 
-def _product(op: Op, sizes: list[Any], a: jax.Array, b: jax.Array, dtype: Any, precision: Any = None) -> jax.Array:
-    return op.bind(a, b, *sizes, precision=precision, preferred_element_type=jnp.dtype(dtype))[0]
+def _product(
+    op: Op, sizes: list[Any], a: jax.Array, b: jax.Array, dtype: Any, precision: Any = None, **params: Any
+) -> jax.Array:
+    return op.bind(a, b, *sizes, precision=precision, preferred_element_type=jnp.dtype(dtype), **params)[0]
 
 
 def _in_blocks(op: Op, product: products.Product, a: jax.Array, b: jax.Array, numbers: Any) -> tuple[jax.Array, Any]:
