@@ -1,4 +1,4 @@
-"""Leafwise functions that see a `ScaledArray` as one float32 leaf. JAX's own see its data and its scale."""
+"""Leafwise functions that see a `ScaledArray` as one float32 leaf. JAX's own refuse arithmetic on one."""
 
 from __future__ import annotations
 

@@ -8,6 +8,7 @@ import optax
 from jax.extend.core import jaxprs_in_params
 
 import scaled_training as st
+from scaled_training.core.guard import is_key
 
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 PRESETS = st.Policy.presets()
@@ -71,6 +72,9 @@ def l2_error(got, want):
 def assert_same_bits(got, want):
     assert jax.tree.structure(got) == jax.tree.structure(want)
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        if is_key(a):
+            assert a.dtype == b.dtype
+            a, b = jax.random.key_data(a), jax.random.key_data(b)
         a, b = np.asarray(a), np.asarray(b)
         assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
 

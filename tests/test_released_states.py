@@ -37,11 +37,8 @@ def test_it_has_its_values_and_goes_on_as_optax_would(archive, name):
     fresh = st.TrainState.create(apply_fn=None, params=PARAMS, tx=tx, policy=policy)
     state = serialization.from_bytes(fresh, (archive / f"{name}.msgpack").read_bytes())
     with ocp.StandardCheckpointer() as checkpointer, np.load(archive / f"{name}.npz") as saved:
-        if "fp8" in policy:  # A block's scale was an E8M0, which Orbax must not cast to the uint8 that holds it now.
-            with pytest.raises(ValueError, match="raw_scale"):
-                checkpointer.restore(archive / name, fresh)
-        else:
-            assert_same_bits(checkpointer.restore(archive / name, fresh), state)
+        with pytest.raises(ValueError, match="guard"):
+            checkpointer.restore(archive / name, fresh)
         plain = st.asarray(state)
         assert_same_bits(jax.tree.leaves(plain), list(saved.values()))
 

@@ -1,11 +1,14 @@
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 
 import scaled_training as st
-from support import E4M3, assert_same_bits, l2_error, normal, scaled, values
+from support import E4M3, assert_same_bits, normal, scaled, values
 
 PLAIN = {"kernel": 1e-6 * normal(0, 4, 40), "bias": 1e-6 * normal(1, 40)}
 
@@ -32,34 +35,40 @@ def test_block_scales_are_no_leaves():
 OLD, NEW = ({"w": normal(seed, 8, 32) * size} for seed, size in ((0, 100), (1, 1)))
 
 
-@pytest.mark.parametrize("compiled", [lambda f: f, jax.jit])
-@pytest.mark.parametrize("format", [st.Format("float16"), st.Format("e4m3", 32)], ids=str)
-def test_optaxs_arithmetic_on_trees_sees_true_values(compiled, format):
+ARITHMETIC = {
+    "halve": lambda old, new: jax.tree.map(lambda x: x * 0.5, old),
+    "double": lambda old, new: jax.tree.map(lambda x: x + x, old),
+    "average": lambda old, new: jax.tree.map(lambda old, new: 0.9 * old + 0.1 * new, old, new),
+    "cast": lambda old, new: jax.tree.map(lambda x: jnp.astype(x, jnp.float32), old),
+    "norm": lambda old, new: [jnp.sum(jnp.square(x)) for x in jax.tree.leaves(old)],
+    "mean": lambda old, new: [jnp.mean(x) for x in jax.tree.leaves(old)],
+    "optax": lambda old, new: optax.incremental_update(new, old, 0.1),
+}
+FORMATS = [st.Format("float16"), st.Format("e4m3", 32), st.Format("int8", 32), st.Policy.of("nvfp4").operands]
+
+
+@pytest.mark.parametrize("name", ARITHMETIC)
+def test_leafwise_arithmetic_is_refused_with_the_way_out(name):
+    for format in FORMATS:
+        old, new = st.as_scaled_array((OLD, NEW), format)
+        with pytest.raises((TypeError, ValueError), match=r"use st\.tree"):
+            jax.jit(ARITHMETIC[name])(old, new)
+    with pytest.raises((TypeError, ValueError), match=r"use st\.tree"):
+        ARITHMETIC[name](*scaled((OLD, NEW)))
+
+
+@pytest.mark.parametrize("format", FORMATS[:2], ids=str)
+def test_it_is_stacked_saved_and_brought_to_the_host(format, tmp_path):
     old, new = st.as_scaled_array((OLD, NEW), format)
-    for fn in (optax.tree.norm, optax.tree.sum, optax.tree.max, lambda x: optax.tree.vdot(x, x)):
-        np.testing.assert_allclose(compiled(fn)(old), fn(st.asarray(old)), rtol=1e-5)
-    for fn in (optax.tree.sub, optax.apply_updates):
-        got = compiled(fn)(new, old)
-        assert got["w"].format == format
-        assert l2_error(got, fn(*st.asarray((new, old)))) < 2.0**-format.grid.mantissa_bits
-    average = old
-    for _ in range(3):
-        average = compiled(optax.incremental_update)(new, average, 1e-4)
-    assert l2_error(average, st.tree.map(lambda a, b: a + (b - a) * (1 - 1e-4) ** 3, new, old)) < 1e-6
-    assert optax.tree.sum(jax.tree.map(lambda x: jnp.isnan(x).sum(), old)) == 0
-    with pytest.raises(ValueError, match="ScaledArray"):
-        optax.incremental_update(new, OLD, 0.3)
-
-
-def test_ones_own_leafwise_arithmetic_raises_or_is_nan():
-    def average(old, new):
-        return jax.tree.map(lambda old, new: 0.99 * old + 0.01 * new, old, new)
-
-    old, new = st.as_scaled_array((OLD, NEW))
-    with pytest.raises(ValueError, match=r"Use st\.tree\.map"):
-        st.asarray(average(old, new))
-    assert np.isnan(st.asarray(jax.jit(average)(old, new))["w"]).all()
-    assert np.isnan(jax.jit(lambda tree: jax.tree.map(jnp.negative, tree))(old)["w"]).all()
+    stack = jax.tree.map(lambda *x: jnp.stack(x), old, new)
+    assert_same_bits(jax.tree.map(lambda x: x[1], stack), new)
+    assert_same_bits(jax.lax.map(lambda x: x, stack), stack)
+    np.testing.assert_array_equal(jax.vmap(st.asarray)(stack)["w"][1], new["w"])
+    assert_same_bits(pickle.loads(pickle.dumps(jax.device_get(old))), old)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "saved", old)
+        checkpointer.wait_until_finished()
+        assert_same_bits(checkpointer.restore(tmp_path / "saved", new), old)
 
 
 @pytest.mark.parametrize("compiled", [lambda f: f, jax.jit])
@@ -71,16 +80,9 @@ def test_moving_and_choosing_leaves_still_works(compiled):
     np.testing.assert_array_equal(compiled(lambda a: jax.tree.map(jnp.copy, a))(by_hand), [3, 6])
 
 
-def test_maps_that_move_donate_or_exchange_leaves_still_work():
+def test_maps_that_move_or_donate_leaves_still_work():
     first, second = jax.devices()[:2]
     tree = jax.device_put(st.as_scaled_array(OLD), first)
     with jax.transfer_guard_device_to_host("disallow"):
         moved = jax.tree.map(lambda x: jax.device_put(x, second), tree)
     assert_same_bits(jax.tree.map(jax.jit(jnp.copy, donate_argnums=0), moved), tree)
-    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
-
-    @jax.shard_map(mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P())
-    def largest(x):
-        return jax.tree.map(lambda x: jax.lax.pmax(x, "x"), st.as_scaled_array(x))
-
-    np.testing.assert_array_equal(jax.jit(largest)(np.float32([1, 1])), [1])

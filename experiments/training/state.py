@@ -12,6 +12,7 @@ import optax
 from flax.training.train_state import TrainState as PlainTrainState
 
 import scaled_training as st
+from scaled_training.core.guard import is_key
 from scaled_training.core.paths import path_of
 from scaled_training.core.scaled_array import is_scaled
 from scaled_training.optim.initialize import frozen_paths, store_params
@@ -39,8 +40,8 @@ class State(NamedTuple):
         return State(self.train.replace(**fields), arrays["variables"])
 
     def bytes_per_param(self) -> float:
-        stored = sum(leaf.nbytes for leaf in jax.tree.leaves((self.train.params, self.train.opt_state)))
-        return stored / self.num_params()
+        leaves = jax.tree.leaves((self.train.params, self.train.opt_state))
+        return sum(leaf.nbytes for leaf in leaves if not is_key(leaf)) / self.num_params()
 
     def num_params(self) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(self.train.params, is_leaf=is_scaled))

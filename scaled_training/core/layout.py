@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from .formats import Format
 from .numerics.blocks import block_count
+from .policy import Policy
 
 
 class Layout(NamedTuple):
@@ -18,7 +19,7 @@ class Layout(NamedTuple):
       padding: 1 if 4-bit data ends in half a byte that is no entry.
       frozen: whether this is a parameter that is never trained.
       origin: the 16-bit type that a parameter was made in.
-      spoiled: whether `jax.tree.map` has done arithmetic on the scale.
+      policy: the policy that a parameter was stored under. A transform that is given the parameter follows it.
     """
 
     block_size: Any = None
@@ -26,7 +27,7 @@ class Layout(NamedTuple):
     padding: int = 0
     frozen: bool = False
     origin: str | None = None
-    spoiled: bool = False
+    policy: Policy | None = None
 
     @classmethod
     def of(cls, format: Format, shape: tuple[int, ...]) -> Layout:
@@ -54,19 +55,23 @@ class Layout(NamedTuple):
 
     def like(self, other: Layout) -> Layout:
         """This layout, for the same parameter as the other."""
-        return self._replace(frozen=other.frozen, origin=other.origin)
+        return self._replace(frozen=other.frozen, origin=other.origin, policy=other.policy)
 
     def to_json(self) -> str:
+        """All but the policy, which reading the data doesn't need."""
         format = self.named_format
         named = format and {"dtype": format.grid.name, "scale": format.scale, "signed": format.signed}
-        return json.dumps(self._replace(named_format=named)._asdict())  # type: ignore[arg-type]
+        fields = self._asdict() | {"named_format": named}
+        del fields["policy"]
+        return json.dumps(fields)
 
     @classmethod
     def from_json(cls, text: str) -> Layout:
         fields = json.loads(text)
         size, named = fields.pop("block_size"), fields.pop("named_format")
         size = tuple(size) if isinstance(size, list) else size
-        return cls(size, named and Format(block_size=size, **named), **fields)
+        named = named and Format(block_size=size, **named)
+        return cls(size, named, fields["padding"], fields["frozen"], fields["origin"])
 
 
 PLAIN = Layout()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
@@ -44,12 +45,15 @@ class Policy:
     frozen: Format = None  # type: ignore[assignment]
     hadamard_size: int = 0
     stochastic_gradients: bool = False
+    # `dataclasses.replace` passes this on, so a `frozen` that nobody chose follows the new formats.
+    _derived_frozen: dataclasses.InitVar[Format | None] = None
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _derived_frozen: Format | None) -> None:
         for field in _FORMAT_FIELDS:
             object.__setattr__(self, field, Format.of(getattr(self, field)))
-        usual_frozen = E4M3 if self.operands.bits <= 8 else self.params
-        object.__setattr__(self, "frozen", usual_frozen if self.frozen is None else Format.of(self.frozen))
+        if self.frozen is None or self.frozen is _derived_frozen:
+            self._derive_frozen()
+        object.__setattr__(self, "frozen", Format.of(self.frozen))
         if self.weight_operands is not None:
             object.__setattr__(self, "weight_operands", Format.of(self.weight_operands))
         if self.activations.bits < 16 or self.activations.block_size:
@@ -65,7 +69,12 @@ class Policy:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self.__post_init__()  # a pickle of format 1 has no `frozen`
+        self.__post_init__(state.get("_derived_frozen"))  # a pickle of format 1 has no `frozen`
+
+    def _derive_frozen(self) -> None:
+        derived = copy.copy(E4M3 if self.operands.bits <= 8 else self.params)  # known by its identity
+        object.__setattr__(self, "frozen", derived)
+        object.__setattr__(self, "_derived_frozen", derived)
 
     def _check_operands(self) -> None:
         first = self.operands

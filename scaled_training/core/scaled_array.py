@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,11 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import serialization
 
-from . import leafwise
 from .formats import Format
+from .guard import adopted, guard_for
 from .layout import Layout
 from .numerics import scaling
-from .tracing.markers import refuse_derivative
+from .tracing.markers import inside_autoscale, refuse_derivative
+
+_UNMADE = object()
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -32,11 +33,11 @@ class ScaledArray:
       * Where `format` says more than the data's type does, only `asarray` can read the parts. 4-bit data has two
         entries in a byte. An unsigned format uses the sign bit for range. E4M3 scales are under an `outer_scale`.
 
-    Operators and indexing widen, and return plain arrays. As a pytree its leaves are `data` and `scale`,
-    so use `st.tree`, or call `asarray` first, for leafwise arithmetic on a tree that holds one.
+    Operators and indexing widen, and return plain arrays. As a pytree its leaves are `data`, `scale` and a guard
+    that has no arithmetic, so use `st.tree`, or call `asarray` first, to compute with a tree that holds one.
     """
 
-    __slots__ = ("data", "layout", "outer_scale", "raw_scale")
+    __slots__ = ("_guard", "data", "layout", "outer_scale", "raw_scale")
     __array_priority__ = 1000  # NumPy's operators defer to ours
 
     def __init__(self, data: Any, scale: Any, block_size: int | tuple[int, int] | None = None) -> None:
@@ -45,6 +46,7 @@ class ScaledArray:
         self.scale = scale
         self.outer_scale: Any = None
         self.layout = Layout(block_size)
+        self._guard: Any = _UNMADE
 
     @classmethod
     def of(cls, layout: Layout, data: Any, scale: Any, outer_scale: Any = None) -> ScaledArray:
@@ -53,11 +55,15 @@ class ScaledArray:
         array.layout, array.outer_scale = layout, outer_scale
         return array
 
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        return None, {"layout": self.layout, **self.parts()}
+
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         slots = state[1]  # a pickle of format 1 has a `block_size` and no layout
-        self.data, self.outer_scale = slots["data"], slots.get("outer_scale")
-        self.scale = slots["raw_scale" if "raw_scale" in slots else "scale"]
-        self.layout = slots["layout"] if "layout" in slots else Layout(slots["block_size"])
+        layout = slots["layout"] if "layout" in slots else Layout(slots["block_size"])
+        self.data, self.scale, self.outer_scale = slots["data"], slots["scale"], slots.get("outer_scale")
+        self.layout = layout._replace(policy=layout.policy or None)  # one of format 2 has False there
+        self._guard = _UNMADE
 
     @property
     def scale(self) -> Any:
@@ -72,19 +78,35 @@ class ScaledArray:
         outer = {"outer_scale": self.outer_scale} if self.layout.has_outer_scale else {}
         return {"data": self.data, "scale": self.raw_scale, **outer}
 
+    def _made_guard(self) -> Any:
+        """Made on demand, as most arrays inside a trace are never flattened."""
+        if self._guard is not _UNMADE:
+            return self._guard
+        if not hasattr(self.data, "dtype"):  # shardings or axes that were put together by hand
+            return _whole(self.raw_scale) if self.block_size else self.raw_scale
+        guard = guard_for(self.raw_scale, has_blocks=self.block_size is not None)
+        if not isinstance(guard, jax.core.Tracer):  # which may belong to a trace that this array outlives
+            self._guard = guard
+        return guard
+
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         # Under the name that earlier releases saved E8M0 by, Orbax would cast its values to uint8 without a word.
         holds_bytes = self.block_size is not None and not self.layout.has_outer_scale
         names = {"scale": "raw_scale"} if holds_bytes else {}
-        keyed = [(jax.tree_util.GetAttrKey(names.get(name, name)), part) for name, part in self.parts().items()]
-        return keyed, self.layout
+        leaves = {**self.parts(), "guard": self._made_guard()}
+        return [(jax.tree_util.GetAttrKey(names.get(name, name)), x) for name, x in leaves.items()], self.layout
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        return leafwise.flatten(self, sys._getframe().f_back)
+        return (*self.parts().values(), self._made_guard()), self.layout
 
     @classmethod
-    def tree_unflatten(cls, layout: Any, children: Any) -> Any:
-        return cls.of(layout, *children) if type(layout) is Layout else layout.rebuild(*children)
+    def tree_unflatten(cls, layout: Layout, children: Any) -> Any:
+        *parts, guard = children
+        if isinstance(parts[0], jax.sharding.Sharding | jax.P) and inside_autoscale():
+            return parts[0]  # There the array that these shardings are for is a plain one.
+        array = cls.of(layout, *parts)
+        array._guard = adopted(guard)
+        return array
 
     @property
     def block_size(self) -> Any:
@@ -117,7 +139,7 @@ class ScaledArray:
         return self.layout.format(self.data)
 
     def __jax_array__(self) -> jax.Array:
-        return scaling.widen_saturating(*refuse_derivative(checked_parts(self)), layout=self.layout)
+        return scaling.widen(*refuse_derivative(checked_parts(self)), layout=self.layout, saturate=True)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.__jax_array__(), dtype=dtype)
@@ -131,6 +153,14 @@ class ScaledArray:
     def __format__(self, spec: str) -> str:
         return format(self.__jax_array__(), spec) if spec else repr(self)
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """Sets entries in place, and rounds to nearest. NNX calls this for `variable[...] = value`."""
+        values = self.__jax_array__().at[index].set(widened(value))
+        parts = scaling.narrow(values, self.format)
+        for (name, old), new in zip(self.parts().items(), parts, strict=True):
+            is_placed = isinstance(old, jax.Array) and not isinstance(old, jax.core.Tracer) and old.committed
+            setattr(self, name, jax.device_put(new, old.sharding) if is_placed else new)
+
     def __len__(self) -> int:
         return self.shape[0] if self.ndim else len(self.data)
 
@@ -139,7 +169,7 @@ class ScaledArray:
 
     def __repr__(self) -> str:
         are_arrays = hasattr(self.data, "dtype") and hasattr(self.raw_scale, "dtype")
-        if not are_arrays or self.raw_scale.dtype.kind in "bi" or self.layout.spoiled:
+        if not are_arrays or self.raw_scale.dtype.kind in "bi":
             return f"ScaledArray(data={self.data!r}, scale={self.scale!r}, block_size={self.block_size})"
         held = f"shape={self.shape}, data={(self.layout.named_format or self.data).dtype.name}"
         if self.block_size is not None:
@@ -161,6 +191,13 @@ def _is_array_of(x: Any, dtype: Any) -> bool:
     return isinstance(x, jax.Array | np.ndarray) and x.dtype == dtype
 
 
+def _whole(placement: Any) -> Any:
+    """A scalar's sharding, beside a block scale's. An axis or the like stays as it is."""
+    if isinstance(placement, jax.NamedSharding):
+        return placement.update(spec=jax.P())
+    return jax.P() if isinstance(placement, jax.P) else placement
+
+
 def _is_readable(x: Any) -> bool:
     if isinstance(x, jax.core.Tracer):
         return False
@@ -169,11 +206,6 @@ def _is_readable(x: Any) -> bool:
 
 def checked_parts(x: ScaledArray) -> tuple[jax.Array, ...]:
     """The data and scales as JAX arrays, once they are known to fit each other."""
-    if x.layout.spoiled:
-        raise ValueError(
-            "This ScaledArray came from arithmetic in jax.tree.map, which treats its data and its scale as separate "
-            "leaves, so its values are wrong. Use st.tree.map, or call st.asarray first."
-        )
     data, scale, *outer = map(jnp.asarray, x.parts().values())
     format = x.layout.format(data)
     if format.bits == 4 and (data.dtype != np.uint8 or x.layout.named_format is None):
@@ -203,7 +235,7 @@ def widened(x: Any) -> Any:
 
 def widened_cheaply(x: Any) -> Any:
     """As `widened`, for an optimizer's values: they are nowhere near float32's limit, and need no saturating."""
-    return scaling.widen_plainly(*refuse_derivative(checked_parts(x)), layout=x.layout) if is_scaled(x) else x
+    return scaling.widen(*refuse_derivative(checked_parts(x)), layout=x.layout) if is_scaled(x) else x
 
 
 def _widening(function: Callable[..., Any]) -> Callable[..., Any]:

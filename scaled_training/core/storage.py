@@ -35,7 +35,7 @@ def to_scaled(x: jax.Array, format: Format, seed: jax.Array | None = None, stay_
 
 
 def held_like(x: ScaledArray, layout: Layout) -> ScaledArray:
-    """x, as the parameter that has this layout: frozen if that is, and of the same origin."""
+    """x, as the parameter that has this layout: frozen if that is, with the same origin and policy."""
     return ScaledArray.of(x.layout.like(layout), **x.parts())
 
 
@@ -73,8 +73,10 @@ def _mark_conversion(x: jax.Array, format: Format) -> jax.Array:
 def store(new: jax.Array, old: Any, seed: Any, keep_old: Any = False, stay_positive: bool = False) -> Any:
     """`new`, held as `old` is and rounded stochastically; or, if `keep_old`, `old` bit for bit."""
     if is_scaled(old):
-        stored = held_like(to_scaled(new.astype(jnp.float32), old.format, seed, stay_positive), old.layout)
-        return stored if keep_old is False else jax.tree.map(lambda a, b: _select(keep_old, a, b), old, stored)
+        parts = scaling.narrow(new.astype(jnp.float32), old.format, seed=seed, stay_positive=stay_positive)
+        if keep_old is not False:
+            parts = [_select(keep_old, *pair) for pair in zip(old.parts().values(), parts, strict=True)]
+        return ScaledArray.of(old.layout, *parts)
     old, new = jnp.asarray(old), jnp.asarray(new)
     if markers.inside_autoscale() and old.dtype.itemsize == 2 and new.dtype == jnp.float32:
         new = rounding.round_stochastic(new, Format(old.dtype), noise.noise_bits(seed, new.shape))

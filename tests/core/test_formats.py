@@ -1,6 +1,7 @@
 """The integer, logarithmic, 4-bit and unsigned formats, against ml_dtypes and plain NumPy."""
 
 import dataclasses
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -122,3 +123,12 @@ def test_a_policy_refuses_what_cannot_work(changes, message):
 def test_a_policys_text_makes_it_again():
     policy = dataclasses.replace(st.Policy.of("nvfp4"), frozen=st.Format("int4", 64))
     assert eval(repr(policy), {"Policy": st.Policy, "Format": st.Format}) == policy
+
+
+def test_replacing_a_policys_fields_gives_what_the_constructor_does():
+    eight_bits = {"operands": "e4m3", "gradient_operands": "e5m2"}
+    for start in (st.Policy.of("fp16"), pickle.loads(pickle.dumps(st.Policy())), st.Policy().override({})):
+        assert dataclasses.replace(start, **eight_bits) == st.Policy(**eight_bits)
+        assert dataclasses.replace(start, params="bfloat16").frozen == st.Format("bfloat16")
+    chosen = st.Policy(frozen=st.Policy().frozen)
+    assert dataclasses.replace(chosen, **eight_bits).frozen == st.Format("float16")

@@ -178,7 +178,7 @@ def test_a_new_optimizer_state_keeps_its_own_format():
 def test_an_8_bit_input_does_not_narrow_a_result(fn, hold):
     state, x = create(), hold(st.as_scaled_array(normal(0, 32, 32), E4M3))
     got = jax.jit(st.autoscale(fn))(state, x)
-    assert [leaf.dtype for leaf in jax.tree.leaves(got)] == [jnp.float16, jnp.float32]
+    assert [leaf.dtype for leaf in jax.tree.leaves(got)[:2]] == [jnp.float16, jnp.float32]
     assert worst_error(got, fn(*st.asarray((state, x)))) < 2e-3
 
 

@@ -96,16 +96,6 @@ def _stacked(scale: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.expand_dims(scale, range(scale.ndim, x.ndim)) if scale.ndim else scale
 
 
-def _factors(data: jax.Array, scales: Sequence[jax.Array], layout: Layout) -> tuple[jax.Array, jax.Array]:
-    """Stored data as float32, and its scale as float32 that broadcasts against that."""
-    format, (scale, *outer) = layout.format(data), scales
-    x = rounding.decode_as(data, format, layout.padding)
-    scale = unpack_scale(scale)
-    if outer:
-        scale = scale * _stacked(outer[0], x)
-    return x, spread_blocks(scale, format.block, _last_axes(x, format), x) if format.block else _stacked(scale, x)
-
-
 @functools.partial(jax.jit, static_argnames=("format", "stay_positive"))
 def narrow(
     x: jax.Array,
@@ -162,31 +152,38 @@ def _even_halves(scales: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
     return half, functools.reduce(jnp.multiply, others, a * rounding.reciprocal(half) * b)
 
 
-@jax.jit
-def widen_product(data: jax.Array, scales: tuple[jax.Array, ...]) -> jax.Array:
-    """`data` times each scale, as float32."""
-    return functools.reduce(jnp.multiply, (_stacked(scale, data) for scale in scales), rounding.decode(data))
+@functools.partial(jax.jit, static_argnames=("layout", "saturate"))
+def widen(data: jax.Array, *scales: jax.Array, layout: Layout = PLAIN, saturate: bool = False) -> jax.Array:
+    """`data` times its scales, as float32. Whatever `narrow` made of finite values stays finite.
 
-
-@functools.partial(jax.jit, static_argnames="layout")
-def widen_plainly(data: jax.Array, *scales: jax.Array, layout: Layout = PLAIN) -> jax.Array:
-    return jnp.multiply(*_factors(data, scales, layout))
-
-
-@functools.partial(jax.jit, static_argnames="layout")
-def widen(data: jax.Array, *scales: jax.Array, layout: Layout = PLAIN) -> jax.Array:
-    """`data * scale` as float32. Whatever `narrow` made of finite values stays finite."""
-    (x, factor), ceiling = _factors(data, scales, layout), layout.format(data).ceiling
-    if ceiling is not None:
-        # Under the largest scale, `finfo.max` rounds up to 2^128. One bit less in the factor brings it back.
-        largest_scale = constant_bits(2.0 ** (128 - math.floor(math.log2(ceiling))))
-        factor = from_bits(bits_of(factor) - (bits_of(factor) == largest_scale).astype(jnp.int32))
-    return x * factor
-
-
-@functools.partial(jax.jit, static_argnames="layout")
-def widen_saturating(data: jax.Array, *scales: jax.Array, layout: Layout = PLAIN) -> jax.Array:
-    """The exact product, for any data and scale. Finite data and scales give finite values."""
-    x, factor = _factors(data, scales, layout)
+    Args:
+      data: held as `layout` says.
+      scales: a `ScaledArray`'s, or the several that a product carries, or none.
+      layout: as a `ScaledArray`'s.
+      saturate: keep the product finite for any finite data and scale, as ones that were made by hand need.
+    """
+    if len(scales) != 1 + layout.has_outer_scale:
+        return functools.reduce(jnp.multiply, (_stacked(scale, data) for scale in scales), rounding.decode(data))
+    format = layout.format(data)
+    x = rounding.decode_as(data, format, layout.padding)
+    scale = unpack_scale(scales[0])
+    if layout.has_outer_scale:
+        scale = scale * _stacked(scales[1], scale)
+    if not saturate:
+        return x * _spread(_below_overflow(scale, format), format, x)
+    factor = _spread(scale, format, x)
     product = jnp.where(jnp.abs(x) == np.inf, x, lax.clamp(-FLOAT32_MAX, x * factor, FLOAT32_MAX))
-    return product if layout.format(data).grid.has_nan else jnp.where(jnp.isfinite(factor), product, np.nan)
+    return product if format.grid.has_nan else jnp.where(jnp.isfinite(factor), product, np.nan)
+
+
+def _below_overflow(scale: jax.Array, format: Format) -> jax.Array:
+    """Under the largest scale, `finfo.max` rounds up to 2^128. One bit less in the scale brings it back."""
+    if format.ceiling is None:
+        return scale
+    largest_scale = constant_bits(2.0 ** (128 - math.floor(math.log2(format.ceiling))))
+    return from_bits(bits_of(scale) - (bits_of(scale) == largest_scale).astype(jnp.int32))
+
+
+def _spread(scale: jax.Array, format: Format, x: jax.Array) -> jax.Array:
+    """The scale, in a shape that broadcasts against x."""
+    return spread_blocks(scale, format.block, _last_axes(x, format), x) if format.block else _stacked(scale, x)

@@ -37,9 +37,7 @@ class Value:
         """The array that the user's program has here."""
         if self.scales is None:
             return self.data
-        if self._is_whole:
-            return scaling.widen(self.data, *self.scales, layout=self.layout)
-        return scaling.widen_product(self.data, self.scales)
+        return scaling.widen(self.data, *self.scales, layout=self.layout)
 
     @property
     def _is_whole(self) -> bool:
