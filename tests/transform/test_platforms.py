@@ -158,6 +158,16 @@ def test_a_tpu_multiplies_all_of_float16s_bits(name):
     assert all(re.search(r"HIGH\b.*HIGH\b", line) for line, _ in products(text, name))
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="earlier releases always get float32 copies")
+def test_a_cpu_with_bfloat16_instructions_is_given_bfloat16(monkeypatch):
+    results = []
+    for has_them, dtype in ((False, "f32"), (True, "bf16")):
+        monkeypatch.setattr(chips, "cpu_multiplies_bfloat16", lambda has_them=has_them: has_them)
+        assert types(lowered("cpu", gradients("bf16"), PARAMS, X)) == [(dtype, dtype)] * 3
+        results.append(jax.jit(gradients("bf16"))(PARAMS, X))
+    assert l2_error(*results) < 4e-3
+
+
 def test_a_block_scale_is_a_byte_that_reads_as_e8m0():
     held = st.as_scaled_array(X * 2.0**-40, "e4m3", block_size=32)
     assert jnp.float8_e8m0fnu not in [leaf.dtype for leaf in jax.tree.leaves(held)]

@@ -35,8 +35,9 @@ def matmul(
     def on_cpu(a: jax.Array, b: jax.Array) -> jax.Array:
         if a.dtype.itemsize == 1:
             return product(rounding.decode(a), rounding.decode(b), jnp.float32).astype(dtype)
-        # On exact float32 copies: XLA compiles bfloat16 matmuls in layouts that it then can't run.
-        return product(a, b, jnp.float32, lax.DotAlgorithmPreset.F32_F32_F32).astype(dtype)
+        if chips.cpu_multiplies_bfloat16():
+            return product(a, b, dtype)
+        return product(a, b, jnp.float32, lax.DotAlgorithmPreset.F32_F32_F32).astype(dtype)  # on exact copies
 
     def on_accelerator(a: jax.Array, b: jax.Array) -> jax.Array:
         if a.dtype.itemsize == 1:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -30,6 +32,18 @@ class Chip:
     platform: str
     capability: float
     devices: int
+
+
+@functools.cache
+def cpu_multiplies_bfloat16() -> bool:
+    """Whether this CPU has bfloat16 instructions that XLA uses well. Elsewhere, float32 copies are faster.
+
+    Before JAX 0.12, XLA also compiles bfloat16 matmuls in layouts that it then can't run.
+    """
+    features = Path("/proc/cpuinfo")
+    if jax.__version_info__ < (0, 12) or not features.exists():
+        return False
+    return re.search(r"\b(avx512_|amx_)?bf16\b", features.read_text()) is not None
 
 
 Function = Callable[..., jax.Array]
