@@ -1,17 +1,22 @@
 """The fields that every language config has. docs/language.md explains them."""
 
-from ml_collections import ConfigDict
+from typing import Any
+
+from ml_collections import ConfigDict, config_dict
 
 from scaled_training.configs._base import base_config
 
 
-def language_config(*, learning_rate: float, batch_size: int, sequence_length: int, num_steps: int) -> ConfigDict:
+def language_config(*, learning_rate: float, batch_size: int, sequence_length: Any, num_steps: Any) -> ConfigDict:
     """An unlocked config. Add the model's fields, then lock it."""
     config = base_config(
         task="language", dataset="tiny_shakespeare", learning_rate=learning_rate, batch_size=batch_size
     )
     config.text_encoding = "utf-8"
     config.text_field = ""
+    config.prompt_field = ""
+    config.skip_bad_records = False
+    config.validation_dataset = ""
     config.validation_fraction = 0.1
     config.sequence_length = sequence_length
 
@@ -35,16 +40,22 @@ def language_config(*, learning_rate: float, batch_size: int, sequence_length: i
 
 
 def fine_tuning_config(pretrained: str, *, learning_rate: float) -> ConfigDict:
-    """An unlocked config for a pretrained model, sized for minutes on a CPU."""
-    config = language_config(learning_rate=learning_rate, batch_size=2, sequence_length=128, num_steps=100)
+    """An unlocked config for a pretrained model. A placeholder is a field that follows the data unless it is set."""
+    config = language_config(
+        learning_rate=learning_rate,
+        batch_size=2,
+        sequence_length=config_dict.placeholder(int),
+        num_steps=config_dict.placeholder(int),
+    )
+    config.num_epochs = 1.0
+    config.eval_every_steps = config_dict.placeholder(int)
+    config.share_history = True
     config.pretrained = pretrained
     config.policy = "fp8"
     config.lora_rank = 0
     config.lora_alpha = 32.0
-    # Adapters need ten times the rate. It is arithmetic on a reference, so that it follows --config.lora_rank.
-    has_no_adapters = 1 // (1 + config.get_ref("lora_rank") ** 2)
-    config.learning_rate = (10 - 9 * has_no_adapters).to_float() * learning_rate
     config.export = "float32"
+    config.export_checkpoint = "last"
     config.log_every_steps = 10
     config.eval_tokens = 8192
     config.sample_tokens = 48

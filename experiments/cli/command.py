@@ -14,7 +14,15 @@ from ml_collections import ConfigDict
 
 import scaled_training as st
 
-from ..config.loading import config_of, field_type, load_config_file, override, shipped_configs
+from ..config.loading import (
+    check_config,
+    config_of,
+    field_type,
+    load_config_file,
+    override,
+    shipped_configs,
+    task_class,
+)
 from ..config.records import record
 from ..errors import Diverged, Interrupted, UserError
 from ..training.allocator import reuse_freed_memory
@@ -48,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--config", help="a .py file with get_config(), or a shipped name")
     add("--workdir", metavar="DIR", help="the folder for checkpoints, logs and plots")
     add("--run-index", type=int, metavar="N", help="run only a sweep's Nth run, counted from 0")
+    add("--preview", type=int, metavar="N", help="print a language run's first N examples, and train nothing")
     add("-h", "--help", action="store_true", help="show this, and with --config, that config's fields")
     add = parser.add_argument_group("a finished run").add_mutually_exclusive_group().add_argument
     add("--evaluate", metavar="DATASET", help="score its model on other data")
@@ -97,6 +106,11 @@ def _run(argv: list[str]) -> None:
     uses_model = args.evaluate is not None or args.predict is not None
     if uses_model and (not args.workdir or args.run_index is not None):
         parser.error("--evaluate and --predict need --workdir, with one finished run's folder, and no --run-index")
+    if args.preview is not None:
+        if args.preview < 1 or uses_model or not args.config:
+            parser.error("--preview needs --config and a number above 0, and no --evaluate or --predict")
+        say(_preview(args, fields))
+        return
     if not uses_model and not (args.config and args.workdir):
         parser.error("Both --config and --workdir are needed, as in: --config default --workdir runs/first")
 
@@ -124,6 +138,14 @@ def _run(argv: list[str]) -> None:
         parser.error(f"--run-index picks a run of a sweep, and {args.config} defines no sweep(add)")
     else:
         train_and_evaluate(config, args.workdir)
+
+
+def _preview(args: argparse.Namespace, fields: dict[str, str | None]) -> str:
+    with contextlib.redirect_stdout(sys.stderr):  # Standard output is for the examples alone.
+        config = config_of(load_config_file(args.config))
+        override(config, _parse_values(config, fields))
+        check_config(config)
+        return task_class(config).preview(config, args.preview)
 
 
 def _use_model(args: argparse.Namespace, fields: dict[str, str | None]) -> str:

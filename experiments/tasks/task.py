@@ -45,8 +45,11 @@ class Task(abc.ABC):
     eval_every_steps: int
     data_fingerprint: str  # A digest of the data. A run refuses to resume on other data.
     evaluate_first = False  # Whether to evaluate before the first step too.
+    keeps_best = False  # Whether to keep the checkpoint with the lowest `test_loss`, besides the last ones.
+    uses_best = False  # Whether `finish`, `--predict` and `--evaluate` take that checkpoint, and not the last.
     speed_unit = "examples"  # Speed is logged as `<speed_unit>_per_second`,
     units_per_example = 1  # counting this many for each row of a batch.
+    epochs_per_step: float | None = None  # If it is set, the log and the summary have the `epoch`.
     resumable_fields: tuple[str, ...] = ()  # The task's config fields that may change when a run resumes.
     frozen: tuple[str, ...] = ()  # Patterns of the parameters that aren't trained, as in a policy's overrides.
     needed_files: tuple[str, ...] = ("*",)  # Patterns of what `for_finished_run` and `for_export` read in the workdir.
@@ -59,6 +62,11 @@ class Task(abc.ABC):
     @classmethod  # noqa: B027
     def check_config(cls, config: ConfigDict) -> None:
         """Raises UserError for a bad value in the task's own fields. Loads nothing: sweeps call it for every run."""
+
+    @classmethod
+    def preview(cls, config: ConfigDict, count: int) -> str:
+        """What `--preview` prints: the first `count` training examples, as the model sees them."""
+        raise UserError(f"{cls.__name__} has no preview method, which --preview needs. It is for language models.")
 
     @classmethod
     def output_names(cls, config: ConfigDict) -> tuple[str, ...]:

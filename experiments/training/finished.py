@@ -81,6 +81,11 @@ def predict(config: ConfigDict, workdir: Path, input: str) -> str:
         return on_primary(apply)
 
 
+def step_in_use(task: Task, summary: Mapping[str, Any]) -> int:
+    """The step whose parameters are the finished run's model."""
+    return (task.uses_best and summary.get("best_step")) or summary["steps"]
+
+
 def restore_model(task: Task, devices: Devices, workdir: Path, step: int) -> State:
     """The state holds the parameters and variables as they are stored, and only the types of the rest."""
     path, manifest = find(workdir, step)
@@ -101,7 +106,7 @@ def _restored(config: ConfigDict, workdir: Path, dataset: str | None) -> Iterato
         explaining_memory("using the model", "Lower batch_size, or use less data."),
     ):
         task = task_class(config).for_finished_run(config, local, dataset)
-        yield task, devices, restore_model(task, devices, workdir, summary["steps"]), local
+        yield task, devices, restore_model(task, devices, workdir, step_in_use(task, summary)), local
 
 
 def _complete_result(workdir: Path) -> None:

@@ -40,6 +40,16 @@ class Progress:
     sums: dict[str, float | None] = dataclasses.field(default_factory=dict)
     evaluated_step: int | None = None
     test_metrics: dict[str, float | None] = dataclasses.field(default_factory=dict)
+    # For a task that keeps its best checkpoint: the `test_loss` before the first step, and the lowest since.
+    initial_loss: float | None = None
+    best_loss: float | None = None
+    best_step: int | None = None
+
+    def rank(self, test_loss: float) -> None:
+        if self.step == 0:
+            self.initial_loss = test_loss
+        elif not self.nonfinite_streak and test_loss < (math.inf if self.best_loss is None else self.best_loss):
+            self.best_loss, self.best_step = test_loss, self.step
 
     def add(self, metrics: dict[str, Any]) -> None:
         self.nonfinite_streak = 0 if metrics.pop("finite") else self.nonfinite_streak + 1
@@ -111,7 +121,7 @@ class Loop:
         evaluate = last or _due(step, self._task.eval_every_steps)
         if evaluate or _due(step, self._config.log_every_steps):
             bar.set_postfix(loss=f"{self._log(evaluate)['train_loss']:.4g}", refresh=False)
-        if last or _due(step, self._config.checkpoint_every_steps):
+        if last or _due(step, self._config.checkpoint_every_steps) or step == self.progress.best_step:
             self._collect()
             # A run that is going non-finite must not push out the checkpoints from before.
             if not self._diverged() and (last or not self.progress.nonfinite_streak):
@@ -145,7 +155,8 @@ class Loop:
     def _log(self, evaluate: bool) -> dict[str, float]:
         self._collect()
         step, task = self.progress.step, self._task
-        metrics = self.progress.take_means()
+        metrics = {"epoch": step * task.epochs_per_step} if task.epochs_per_step else {}
+        metrics |= self.progress.take_means()
         if step > self._clock_step:
             units = (step - self._clock_step) * self._config.batch_size * task.units_per_example
             metrics[f"{task.speed_unit}_per_second"] = units / (time.perf_counter() - self._clock)
@@ -153,6 +164,8 @@ class Loop:
         if evaluate:
             test_metrics = self._steps.evaluate(self.state)
             self.progress.evaluated_step, self.progress.test_metrics = step, dict(test_metrics)
+            if task.keeps_best:
+                self.progress.rank(test_metrics["test_loss"])
             metrics |= test_metrics
             say(
                 f"step {step}: " + ", ".join(f"{name} {value:,.{_decimals(value)}f}" for name, value in metrics.items())

@@ -17,12 +17,21 @@ from ..workdir import plots
 from ..workdir.buckets import as_path, explaining_storage
 from ..workdir.checkpoints import Checkpoints, replace_from, restore
 from ..workdir.files import FORMAT_VERSION
-from ..workdir.folder import LENGTH, changed_fields, checkpoint_steps, ending_of, finished_step, read_summary, refusal
+from ..workdir.folder import (
+    LENGTH,
+    as_begun,
+    changed_fields,
+    checkpoint_steps,
+    ending_of,
+    finished_step,
+    read_summary,
+    refusal,
+)
 from ..workdir.run_folder import RunFolder
 from ..workdir.signals import sigterm_raises
 from ..workdir.tensors import overview
 from .devices import Devices, on_primary, say
-from .finished import restore_model
+from .finished import restore_model, step_in_use
 from .inputs import check_continued_run, check_earlier_run, inputs_of, load_task, load_task_without_data
 from .loop import Loop, Progress
 from .reports import Reports
@@ -46,6 +55,7 @@ def train_and_evaluate(
     """
     workdir = as_path(workdir)
     with explaining_storage():
+        config = as_begun(workdir, config)
         check_config(config, inputs_may_be_gone=(workdir / "config.json").exists())
         run_devices = Devices(config, devices)
         with contextlib.closing(RunFolder(workdir, config)) as folder:
@@ -95,7 +105,7 @@ def _run(config: ConfigDict, folder: RunFolder, devices: Devices, is_longer: boo
 
     on_primary(begin)
     if is_trained and finished:
-        _finish_again(task, folder, devices, finished)
+        _finish_again(task, folder, devices)
         return
     checkpoints.pinned |= {finished} if finished else set()
     _train(Steps(task, devices), folder, checkpoints, has_result=finished is not None)
@@ -125,20 +135,27 @@ def _train(steps: Steps, folder: RunFolder, checkpoints: Checkpoints, has_result
         on_primary(lambda: folder.publish_divergence(summary))
         return
     on_primary(lambda: plots.plot_run(folder.draft))
+    if finite:
+        _say_how_it_went(task, summary)
+    if finite and step_in_use(task, summary) != steps_done:
+        del params, variables
+        best = restore_model(task, devices, folder.workdir, step_in_use(task, summary))
+        params, variables = best.train.params, best.variables
     model = devices.to_local_device((params, variables)) if finite else None
     on_primary(lambda: _write_result(task, folder, model, summary, is_retrained=True))
     checkpoints.pinned.clear()
     on_primary(checkpoints.prune)
 
 
-def _finish_again(task: Task, folder: RunFolder, devices: Devices, step: int) -> None:
+def _finish_again(task: Task, folder: RunFolder, devices: Devices) -> None:
     workdir = folder.workdir
+    summary = on_primary(lambda: read_summary(workdir) or {}) | {"dataset": record(task.config.dataset)}
+    step = step_in_use(task, summary)
     if step not in on_primary(lambda: checkpoint_steps(workdir / "checkpoints")):
         changes = on_primary(lambda: changed_fields(workdir, task.config))
         raise refusal(workdir, changes, f"with no checkpoint left of step {step} to write its files from")
     state = restore_model(task, devices, workdir, step)
     model = devices.to_local_device((state.train.params, state.variables))
-    summary = on_primary(lambda: read_summary(workdir) or {}) | {"dataset": record(task.config.dataset)}
     on_primary(folder.end_training)
     on_primary(lambda: _write_result(task, folder, model, summary, is_retrained=False))
 
@@ -153,18 +170,37 @@ def _write_result(
 
 
 def _summary(task: Task, loop: Loop, finite: bool) -> dict[str, Any]:
-    return {
+    progress = loop.progress
+    summary = {
         "format_version": FORMAT_VERSION,
         "status": "finished" if finite else "diverged",
         "policy": _policy_name(task),
         "dataset": record(task.config.dataset),
-        "steps": loop.progress.step,
+        "steps": progress.step,
         "skipped_steps": int(loop.state.skipped_steps),
         "num_params": loop.state.num_params(),
         "state_bytes_per_param": loop.state.bytes_per_param(),
         # An evaluation from before the run diverged is not its result.
-        **(loop.progress.test_metrics if finite else {"test_loss": None, "test_accuracy": None}),
+        **(progress.test_metrics if finite else {"test_loss": None, "test_accuracy": None}),
     }
+    if task.epochs_per_step:
+        summary["epoch"] = progress.step * task.epochs_per_step
+    if task.keeps_best:
+        summary["initial_test_loss"] = progress.initial_loss
+        summary |= {"best_test_loss": progress.best_loss, "best_step": progress.best_step}
+    return summary
+
+
+def _say_how_it_went(task: Task, summary: dict[str, Any]) -> None:
+    initial, last = summary.get("initial_test_loss"), summary["test_loss"]
+    if initial is not None and last > initial:
+        say(
+            f"Warning: the run ended worse than it began: test_loss rose from {initial:.4f} to {last:.4f}. "
+            "Try a lower learning_rate, fewer steps or more data."
+        )
+    if summary.get("best_step") not in (None, summary["steps"]):
+        use = "It is the run's model" if task.uses_best else "It is kept, but the run's model is the last"
+        say(f"The best checkpoint is step {summary['best_step']}'s, at {summary['best_test_loss']:.4f}. {use}.")
 
 
 def _resume_or_start(steps: Steps, checkpoints: Checkpoints, workdir: Path) -> Loop:

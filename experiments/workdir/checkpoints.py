@@ -91,10 +91,19 @@ class Checkpoints:
 
     def prune(self) -> None:
         """For process 0 alone. Deletes the checkpoints that are not kept, but none that a user has put a file in."""
-        for step in checkpoint_steps(self.folder)[: -self.keep]:
-            if step not in self.pinned and _is_all_ours(self.folder / str(step)):
+        steps = checkpoint_steps(self.folder)
+        kept = {*steps[-self.keep :], *self.pinned}
+        kept |= {best for step in kept if (best := self._best_known_at(step))}
+        for step in steps:
+            if step not in kept and _is_all_ours(self.folder / str(step)):
                 (self.folder / f"{SAVING}{step}").touch()
         self._delete_unfinished()
+
+    def _best_known_at(self, step: int) -> int | None:
+        """A run that goes on from a checkpoint needs the one that was the best until then."""
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # It may be damaged, or name none.
+            return json.loads((self.folder / str(step) / "manifest.json").read_bytes())["progress"]["best_step"]
+        return None
 
     def check_room(self) -> None:
         """For process 0 alone. Refuses what has a checkpoint's name, and is not one."""

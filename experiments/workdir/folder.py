@@ -15,7 +15,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from ..config.loading import task_class
-from ..config.migrations import migrated
+from ..config.migrations import migrated, with_earlier_defaults
 from ..config.records import matches, record
 from ..config.surroundings import surroundings
 from ..errors import Refused
@@ -73,6 +73,12 @@ def read_config(workdir: Path) -> dict[str, Any] | None:
     """None if there is no config.json, or it is another program's."""
     saved = read_json(workdir / CONFIG)
     return migrated(saved) if saved is not None and {"task", "policy"} <= saved.keys() else None
+
+
+def as_begun(workdir: Path, config: ConfigDict) -> ConfigDict:
+    """`config`, with any default that has changed since the workdir's run began put back."""
+    saved = read_config(workdir)
+    return with_earlier_defaults(config, saved) if saved and has_results(workdir) else config
 
 
 def run_ledger(workdir: Path) -> Ledger:

@@ -39,6 +39,14 @@ def compile_quickly(request):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def cache_home(tmp_path_factory):
+    """Where language runs keep their tokens."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def digits():
     """Noisy 8x8 images of four patterns: 96 to train on, and 21 to test, which no batch size here divides."""

@@ -17,7 +17,7 @@ def map_chunks(fn: Callable[..., Any], *arrays: jax.Array, most: int) -> Any:
     if most <= 1:
         return fn(0, *arrays)
     length = arrays[0].shape[1]
-    size = math.ceil(length / most)
+    size = 2 * math.ceil(length / most / 2)  # cuDNN's attention takes only even lengths.
 
     def cut(x: jax.Array) -> jax.Array:
         padded = jnp.pad(x, [(0, 0), (0, -length % size)] + [(0, 0)] * (x.ndim - 2))

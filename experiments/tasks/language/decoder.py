@@ -1,15 +1,15 @@
-"""What GPT-2 and Llama share: their interface, causal attention with a cache, and adapters."""
+"""What GPT-2 and Llama share: their interface, their blocks' shape, and adapters."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from .chunks import map_chunks
+from .attention import Context
 
 _tanh_gelu = functools.partial(nnx.gelu, approximate=True)
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -22,7 +22,6 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "swish": nnx.silu,
 }
 INIT_STDDEV = 0.02
-_CHUNK_QUERIES = 512  # In a long context, the scores of all queries would outweigh the rest of a layer.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,14 +49,6 @@ class Linear(nnx.Linear):
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         outputs = super().__call__(inputs, out_sharding)
         return outputs + self.adapters.multiplier * self.lora(inputs) if self.adapters else outputs
-
-
-class Context(NamedTuple):
-    """Where the tokens of a call stand."""
-
-    positions: jax.Array  # (batch or 1, length), counted from the start of each token's document
-    mask: jax.Array  # (batch or 1, length, keys): what each token may attend to
-    start: jax.Array | int  # the first token's place in the cache
 
 
 class ResidualBlock(nnx.Module):
@@ -95,14 +86,14 @@ class Decoder(nnx.Module):
         return self.logits(self.hidden_states(tokens, dropout_key))
 
     def hidden_states(
-        self, tokens: jax.Array, dropout_key: jax.Array | None = None, positions: jax.Array | None = None
+        self, tokens: jax.Array, dropout_key: jax.Array | None = None, context: Context | None = None
     ) -> jax.Array:
-        """Where `positions` return to 0, another document begins, which sees nothing of the ones before."""
+        """Without a `context`, each row is one text."""
         length = tokens.shape[-1]
         if length > self.architecture.max_length:
             raise ValueError(f"Got {length} tokens, but the model has {self.architecture.max_length} positions.")
-        positions = jnp.arange(length)[None] if positions is None else positions
-        return self.transform(tokens, _context(positions, 0, length), None, dropout_key)[0]
+        context = context or Context(jnp.arange(length)[None])
+        return self.transform(tokens, context, None, dropout_key)[0]
 
     def empty_cache(self, capacity: int) -> jax.Array:
         shape = self.architecture
@@ -111,51 +102,22 @@ class Decoder(nnx.Module):
     def extend(self, tokens: jax.Array, cache: jax.Array, start: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The hidden states of tokens that follow the first `start` in the cache, and the cache with them in it."""
         positions = start + jnp.arange(tokens.shape[-1])[None]
-        return self.transform(tokens, _context(positions, start, cache.shape[3]), cache, None)
+        return self.transform(tokens, Context(positions, start=start), cache, None)
 
     def transform(
         self, tokens: jax.Array, context: Context, cache: jax.Array | None, dropout_key: jax.Array | None
     ) -> tuple[jax.Array, Any]:
-        """The last hidden states, and the new cache."""
+        """The last hidden states, and the new cache: `embed`, then every block, then `final_norm`."""
+        raise NotImplementedError
+
+    def embed(self, tokens: jax.Array, context: Context) -> jax.Array:
+        raise NotImplementedError
+
+    def final_norm(self, x: jax.Array) -> jax.Array:
         raise NotImplementedError
 
     def logits(self, hidden_states: jax.Array) -> jax.Array:
         raise NotImplementedError
-
-
-def _context(positions: jax.Array, start: jax.Array | int, num_keys: int) -> Context:
-    distances = start + jnp.arange(positions.shape[-1])[:, None] - jnp.arange(num_keys)
-    return Context(positions, (distances >= 0) & (distances <= positions[..., None]), start)
-
-
-def attend(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    context: Context,
-    cache: jax.Array | None,
-    dropout_key: jax.Array | None,
-    dropout_rate: float,
-) -> tuple[jax.Array, jax.Array | None]:
-    """Attention on `(batch, length, heads, features)`, with the heads joined, and one layer's new cache."""
-    if cache is not None:
-        cache = jax.lax.dynamic_update_slice_in_dim(cache, jnp.stack([key, value]), context.start, axis=2)
-        key, value = cache
-    count = query.shape[1] // _CHUNK_QUERIES
-
-    def attend_chunk(index: jax.Array, query: jax.Array, mask: jax.Array) -> jax.Array:
-        return nnx.dot_product_attention(
-            query,
-            key,
-            value,
-            mask=mask[:, None],
-            dropout_rng=dropout_key if dropout_key is None or count <= 1 else jax.random.fold_in(dropout_key, index),
-            dropout_rate=0.0 if dropout_key is None else dropout_rate,
-            broadcast_dropout=False,
-        )
-
-    attended = map_chunks(attend_chunk, query, context.mask, most=count)
-    return attended.reshape(*query.shape[:2], -1), cache
 
 
 def embedding(rows: int, features: int, rngs: nnx.Rngs) -> nnx.Embed:

@@ -6,12 +6,14 @@ axis, so that compiling takes no longer for a deep model than for a shallow one.
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
-from .decoder import ACTIVATIONS, Adapters, Context, Decoder, Linear, ResidualBlock, attend, embedding
+from .attention import Context, attend
+from .decoder import ACTIVATIONS, Adapters, Decoder, Linear, ResidualBlock, embedding
 from .rotary import Rotary
 
 
@@ -36,12 +38,17 @@ class LlamaArchitecture:
     mlp_bias: bool = False
     query_key_norm: bool = False
 
+    blocks_name: ClassVar[str] = "layers"
+
     @property
     def head_name(self) -> str:
         return "embed_tokens" if self.tied_head else "lm_head"
 
     def build(self, **options: Any) -> "Llama":
         return Llama(self, **options)
+
+    def build_block(self, rngs: nnx.Rngs) -> "Layer":
+        return Layer(self, 0.0, None, rngs)
 
 
 def _norm(features: int, architecture: LlamaArchitecture, rngs: nnx.Rngs) -> nnx.RMSNorm:
@@ -126,14 +133,22 @@ class Llama(Decoder):
     ) -> tuple[jax.Array, Any]:
         graphdef, stacked = nnx.split(self.layers)
         keys = None if dropout_key is None else jax.random.split(dropout_key, self.architecture.num_layers)
+        # JAX moves what all layers share out of their loop, and would hold attention's whole mask. So each has a copy.
+        starts = jnp.full(self.architecture.num_layers, context.start)
 
-        def apply_layer(x: jax.Array, own: tuple[nnx.State, Any, Any]) -> tuple[jax.Array, Any]:
-            params, cache, key = own
-            return nnx.merge(graphdef, params)(x, context, cache, key)
+        def apply_layer(x: jax.Array, own: tuple[nnx.State, Any, Any, jax.Array]) -> tuple[jax.Array, Any]:
+            params, cache, key, start = own
+            return nnx.merge(graphdef, params)(x, dataclasses.replace(context, start=start), cache, key)
 
         body = jax.checkpoint(apply_layer, prevent_cse=False) if self.remat else apply_layer
-        x, cache = jax.lax.scan(body, self.embed_tokens(tokens), (stacked, cache, keys))
-        return self.norm(x), cache
+        x, cache = jax.lax.scan(body, self.embed(tokens, context), (stacked, cache, keys, starts))
+        return self.final_norm(x), cache
+
+    def embed(self, tokens: jax.Array, context: Context) -> jax.Array:
+        return self.embed_tokens(tokens)
+
+    def final_norm(self, x: jax.Array) -> jax.Array:
+        return self.norm(x)
 
     def logits(self, hidden_states: jax.Array) -> jax.Array:
         head = self.embed_tokens if self.lm_head is None else self.lm_head

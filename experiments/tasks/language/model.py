@@ -4,24 +4,14 @@ Modules carry the names that GPT-2 checkpoints use, so a layer has one name in t
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from .decoder import (
-    ACTIVATIONS,
-    INIT_STDDEV,
-    Adapters,
-    Context,
-    Decoder,
-    Linear,
-    ResidualBlock,
-    attend,
-    embedding,
-    split_key,
-)
+from .attention import Context, attend
+from .decoder import ACTIVATIONS, INIT_STDDEV, Adapters, Decoder, Linear, ResidualBlock, embedding, split_key
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +28,8 @@ class Architecture:
     norm_epsilon: float = 1e-5
     tied_head: bool = True
 
+    blocks_name: ClassVar[str] = "h"
+
     @property
     def num_key_value_heads(self) -> int:
         return self.num_heads
@@ -52,6 +44,9 @@ class Architecture:
 
     def build(self, **options: Any) -> "GPT2":
         return GPT2(self, **options)
+
+    def build_block(self, rngs: nnx.Rngs) -> "Block":
+        return Block(self, 0.0, None, rngs)
 
 
 def _linear(
@@ -141,13 +136,18 @@ class GPT2(Decoder):
         self, tokens: jax.Array, context: Context, cache: jax.Array | None, dropout_key: jax.Array | None
     ) -> tuple[jax.Array, Any]:
         embedding_key, *block_keys = split_key(dropout_key, 1 + len(self.h))
-        x = self.wte(tokens) + self.wpe(context.positions)
-        x = self.dropout(x, deterministic=dropout_key is None, rngs=embedding_key)
+        x = self.dropout(self.embed(tokens, context), deterministic=dropout_key is None, rngs=embedding_key)
         apply_block = nnx.remat(Block.__call__) if self.remat else Block.__call__
         caches: list[Any] = [None] * len(self.h) if cache is None else list(cache)
         for index, (block, key) in enumerate(zip(self.h, block_keys, strict=True)):
             x, caches[index] = apply_block(block, x, context, caches[index], key)
-        return self.ln_f(x), None if cache is None else jnp.stack(caches)
+        return self.final_norm(x), None if cache is None else jnp.stack(caches)
+
+    def embed(self, tokens: jax.Array, context: Context) -> jax.Array:
+        return self.wte(tokens) + self.wpe(context.positions)
+
+    def final_norm(self, x: jax.Array) -> jax.Array:
+        return self.ln_f(x)
 
     def logits(self, hidden_states: jax.Array) -> jax.Array:
         head = self.wte if self.lm_head is None else self.lm_head

@@ -1,9 +1,7 @@
 """Next-token prediction, as a task for the training loop."""
 
-import dataclasses
-import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,44 +12,57 @@ import optax
 from flax import nnx
 from ml_collections import ConfigDict
 
-import scaled_training as st
-from scaled_training.core.paths import path_of
 from scaled_training.transform.compat import RUN_ONCE
 
-from ...config.loading import require
 from ...errors import UserError
+from ...training.devices import say
 from ...training.state import Unread
-from ...workdir.buckets import absolute, as_path
 from ...workdir.files import write_text
-from ...workdir.folder import read_config, read_summary
+from ...workdir.folder import read_summary
 from ..task import Aux, Batch, Input, PyTree, Task
-from .dataset import Dataset
+from .attention import has_fused_attention
+from .data.corpus import Corpus
+from .data.dataset import Dataset
+from .data.examples import started
+from .data.prepare import find_datasets, scoring_corpus, training_corpus
+from .data.preview import preview
+from .data.reading import Encoder
+from .data.text import normalized
 from .decoder import Adapters, Decoder
+from .extra import needing_the_extra
+from .fields import check_fields, workdir_of
 from .llama import LlamaArchitecture
+from .lora import adapted_policy, base_patterns
 from .loss import row_scores
 from .model import Architecture
+from .optimizer import adamw
 from .sampling import CachedLogits, sample
-from .text import normalized
 from .tokenizer import VOCABULARY_FILE, CharacterTokenizer, Tokenizer
 
 if TYPE_CHECKING:
-    from .huggingface import Pretrained
+    from .huggingface.pretrained import Pretrained
 
 _LARGEST_LOG = 700  # exp of this still fits a float.
 _PREDICTED_TOKENS = 64  # for a run that wrote no sample
+_MOST_STEPS_BETWEEN_EVALUATIONS = 500
 
 
 class LanguageTask(Task):
     """A pretrained model if the config has the field `pretrained`, and otherwise a GPT-2 on characters."""
 
     evaluate_first = True
+    keeps_best = True
     speed_unit = "tokens"
     # How a file is read may change, as the tokens are compared.
     resumable_fields = (
         "text_encoding",
         "text_field",
+        "prompt_field",
+        "skip_bad_records",
+        "validation_dataset",
         "remat",
         "export",
+        "export_checkpoint",
         "sample_prompt",
         "sample_temperature",
         "sample_tokens",
@@ -62,23 +73,35 @@ class LanguageTask(Task):
     data_fingerprint = ""  # Without the data.
     pretrained: "Pretrained | None" = None
     tokenizer: Tokenizer
+    corpus: Corpus | None = None
 
     def __init__(self, config: ConfigDict) -> None:
         super().__init__(config)
-        dataset = Dataset(config.dataset, config)
-        if "pretrained" in config:
-            self._use_pretrained(config.pretrained)
-        elif config.init_from:  # Another run's embeddings only make sense with its numbering of the characters.
-            self._use_characters(CharacterTokenizer.load(_workdir_of(config.init_from)))
-        else:
-            self._use_characters(CharacterTokenizer(dataset.text()))
-        self._set_data(dataset, config.validation_fraction, config.eval_tokens)
+        datasets = find_datasets(config)
+        self._choose_model(datasets)
+        corpus = training_corpus(datasets, self._encoder(), self.architecture.max_length, config)
+        self._set_data(corpus, config.eval_tokens)
+        self._set_length(corpus)
         if self.pretrained:
             self.pretrained.check(self.abstract_params, config.export)
-        self.is_chat = dataset.has_conversations
+            if self.adapters:
+                self.pretrained.check_head_can_learn(corpus.learned_ids)
+        self.is_chat = corpus.has_conversations
         prompt = config.sample_prompt
-        self.prompt = self._encode_prompt(prompt, "sample_prompt") if prompt else self.corpus.default_prompt()
-        self.data_fingerprint = self.corpus.fingerprint()
+        self.prompt = self._encode_prompt(prompt, "sample_prompt") if prompt else corpus.validation.default_prompt()
+        self.data_fingerprint = corpus.fingerprint()
+
+    @classmethod
+    def check_config(cls, config: ConfigDict) -> None:
+        check_fields(config)
+
+    @classmethod
+    def preview(cls, config: ConfigDict, count: int) -> str:
+        task = cls.__new__(cls)
+        Task.__init__(task, config)
+        datasets = find_datasets(config)
+        task._choose_model(datasets, with_weights=False)
+        return preview(datasets[0], task._encoder(), task.architecture.max_length, config.sequence_length, count)
 
     @classmethod
     def output_names(cls, config: ConfigDict) -> tuple[str, ...]:
@@ -118,12 +141,23 @@ class LanguageTask(Task):
             task._use_characters(CharacterTokenizer.load(workdir))
         task.is_chat = (read_summary(workdir) or {}).get("chat", False)
         if dataset is not None:
-            task._set_data(Dataset(dataset, config), validation_fraction=1, eval_tokens=0)
+            corpus = scoring_corpus(dataset, task._encoder(), task.architecture.max_length, config)
+            task._set_data(corpus, eval_tokens=0)
         return task
 
-    def _use_pretrained(self, name: str) -> None:
-        self.pretrained = _load_pretrained(name)
+    def _choose_model(self, datasets: Sequence[Dataset], with_weights: bool = True) -> None:
+        config = self.config
+        if "pretrained" in config:
+            self._use_pretrained(config.pretrained, with_weights)
+        elif config.init_from:  # Another run's embeddings only make sense with its numbering of the characters.
+            self._use_characters(CharacterTokenizer.load(workdir_of(config.init_from)))
+        else:
+            self._use_characters(CharacterTokenizer("".join(dataset.characters() for dataset in datasets)))
+
+    def _use_pretrained(self, name: str, with_weights: bool = True) -> None:
+        self.pretrained = _load_pretrained(name, with_weights)
         self.tokenizer = self.pretrained.tokenizer
+        self.uses_best = self.config.export_checkpoint == "best"
         self._set_model(self.pretrained.architecture, self.config.lora_rank)
 
     def _use_characters(self, tokenizer: CharacterTokenizer) -> None:
@@ -132,7 +166,7 @@ class LanguageTask(Task):
 
     def _set_model(self, architecture: Architecture | LlamaArchitecture, lora_rank: int) -> None:
         config, self.architecture = self.config, architecture
-        if config.sequence_length > self.architecture.max_length:
+        if config.sequence_length and config.sequence_length > self.architecture.max_length:
             raise UserError(
                 f"sequence_length is {config.sequence_length}, but the model has only "
                 f"{self.architecture.max_length} positions. Use that many or fewer."
@@ -140,41 +174,33 @@ class LanguageTask(Task):
         self.adapters = Adapters(lora_rank, config.lora_alpha) if lora_rank else None
         self.graphdef, self.abstract_params = nnx.split(nnx.eval_shape(lambda: self._model(jax.random.key(0))))
         if self.adapters:
-            self.frozen = _base_patterns(self.abstract_params)
-            self.policy = self.policy and _adapted(self.policy, architecture.head_name)
-        self.total_steps = config.num_steps
-        self.eval_every_steps = config.eval_every_steps
-        self.units_per_example = config.sequence_length
+            self.frozen = base_patterns(self.abstract_params)
+            self.policy = self.policy and adapted_policy(self.policy, architecture.head_name)
+        self.total_steps = config.num_steps or 0  # until there is data to train on
+        is_narrow = self.policy is not None and self.policy.activations.bits <= 16
+        self.fuses_attention = is_narrow and has_fused_attention(jax.local_devices()[0])
 
-    def _set_data(self, dataset: Dataset, validation_fraction: float, eval_tokens: int) -> None:
-        self.corpus = dataset.rows(self.tokenizer, self.pretrained, validation_fraction)
-        self._eval_tokens = eval_tokens
-        self._check_id(self.corpus.largest_id())
+    def _encoder(self) -> Encoder:
+        if self.pretrained:
+            return Encoder(self.tokenizer, self.pretrained.chat, self.config.share_history)
+        return Encoder(self.tokenizer)
 
-    @classmethod
-    def check_config(cls, config: ConfigDict) -> None:
-        for field in ("eval_every_steps", "sequence_length"):
-            require(config, field, at_least=1)
-        for field in ("num_steps", "schedule_steps", "eval_tokens", "sample_tokens"):
-            require(config, field, at_least=0)
-        for field in ("weight_decay", "max_grad_norm", "final_learning_rate_fraction", "sample_temperature"):
-            require(config, field, at_least=0)
-        for field in ("b1", "b2", "dropout_rate", "warmup_fraction"):
-            require(config, field, at_least=0, below=1)
-        require(config, "validation_fraction", above=0, below=1)
-        try:
-            "a".encode(config.text_encoding)
-        except (LookupError, UnicodeError) as error:
-            raise UserError(f"text_encoding={config.text_encoding!r} is unknown. Try utf-8 or cp1252.") from error
-        if "pretrained" in config:
-            if not config.pretrained:
-                raise UserError("pretrained is empty. Name a model, or use the shakespeare config to start afresh.")
-            _check_fine_tuning(config)
-            return
-        for field in ("features", "num_heads", "num_layers"):
-            require(config, field, at_least=1)
-        if config.features % config.num_heads:
-            raise UserError(f"features is {config.features}. Make it a multiple of num_heads, {config.num_heads}.")
+    def _set_data(self, corpus: Corpus, eval_tokens: int) -> None:
+        self.corpus, self._eval_tokens = corpus, eval_tokens
+        self._check_id(corpus.largest_id)
+
+    def _set_length(self, corpus: Corpus) -> None:
+        config = self.config
+        assert corpus.train
+        self.units_per_example = corpus.train.sequence_length
+        steps_per_epoch = corpus.train.rows_per_epoch / config.batch_size
+        self.epochs_per_step = 1 / steps_per_epoch
+        if config.num_steps is None:
+            self.total_steps = math.ceil(config.num_epochs * steps_per_epoch)
+        # After each epoch, but no more than ten times where epochs are short.
+        usual_interval = math.ceil(max(steps_per_epoch, self.total_steps / 10))
+        self.eval_every_steps = config.eval_every_steps or min(usual_interval, _MOST_STEPS_BETWEEN_EVALUATIONS)
+        say(f"Steps: {self.total_steps:,}. Epochs: {self.total_steps / steps_per_epoch:.3g}.")
 
     def init(self, key: jax.Array) -> tuple[PyTree, None]:
         params, _ = self.init_lazily(key)
@@ -188,28 +214,23 @@ class LanguageTask(Task):
         return nnx.merge_state(*states), None
 
     def optimizer(self) -> optax.GradientTransformation:
-        config = self.config
-        adamw = optax.adamw(
-            learning_rate_schedule(config),
-            b1=config.b1,
-            b2=config.b2,
-            weight_decay=config.weight_decay,
-            mask=functools.partial(jax.tree.map_with_path, _decays),
-        )
-        return optax.chain(optax.clip_by_global_norm(config.max_grad_norm), adamw) if config.max_grad_norm else adamw
+        return adamw(self.config, self.total_steps)
 
     def train_batch(self, step: int) -> Mapping[str, np.ndarray]:
-        return self.corpus.train_batch(step, self.config.batch_size, self.config.seed)
+        assert self.corpus and self.corpus.train
+        return self.corpus.train.train_batch(step, self.config.batch_size, self.config.seed)
 
     def loss(self, params: PyTree, variables: None, batch: Batch, key: jax.Array) -> tuple[jax.Array, Aux]:
-        scores = row_scores(nnx.merge(self.graphdef, params), batch, key if self.config.dropout_rate else None)
+        dropout_key = key if self.config.dropout_rate else None
+        scores = row_scores(nnx.merge(self.graphdef, params), batch, dropout_key, fused=self.fuses_attention)
         return scores["loss"].mean(), Aux({})
 
-    def eval_batches(self, batch_size: int) -> Iterator[Mapping[str, np.ndarray]]:
-        return self.corpus.validation_batches(batch_size, self._eval_tokens)
+    def eval_batches(self, batch_size: int) -> Iterator[dict[str, np.ndarray]]:
+        assert self.corpus
+        return self.corpus.validation.validation_batches(batch_size, self._eval_tokens)
 
     def evaluate(self, params: PyTree, variables: None, batch: Batch) -> Mapping[str, jax.Array]:
-        return row_scores(nnx.merge(self.graphdef, params), batch, accuracy=True)
+        return row_scores(nnx.merge(self.graphdef, params), batch, accuracy=True, fused=self.fuses_attention)
 
     def derived_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
         loss = metrics["test_loss"]
@@ -220,20 +241,30 @@ class LanguageTask(Task):
             self.tokenizer.save(workdir)
 
     def finish(self, params: PyTree, variables: None, workdir: Path) -> dict[str, Any]:
+        results: dict[str, Any] = {"chat": True} if self.is_chat else {}
         if self.pretrained:
-            self.pretrained.export(params, workdir / "model", self.config.export, self.adapters)
-            if self.adapters:
-                self.pretrained.export_adapter(params, workdir / "adapter", self.adapters)
+            results["exported_loss"] = self._export(self.pretrained, params, workdir)
         if self.config.sample_tokens and len(self.prompt):
             tokens = self._continued(params, self.prompt, self.config.sample_tokens)
             write_text(workdir / "sample.txt", self.tokenizer.decode(tokens))
-        return {"chat": True} if self.is_chat else {}
+        return results
 
     def predict(self, params: PyTree, variables: None, input: str, workdir: Path) -> str:
         """The prompt and its continuation; or, after training on conversations, the reply to it."""
         prompt = self._encode_prompt(input, "--predict")
         tokens = self._continued(params, prompt, self.config.sample_tokens or _PREDICTED_TOKENS)
         return self.tokenizer.decode(tokens[len(prompt if self.is_chat else self.tokenizer.start_ids) :])
+
+    def _export(self, pretrained: "Pretrained", params: PyTree, workdir: Path) -> float | None:
+        """Writes the exports. Returns the validation loss of `model/`, unless the data has gone."""
+        pretrained.export(params, workdir / "model", self.config.export, self.adapters)
+        if self.adapters:
+            pretrained.export_adapter(params, workdir / "adapter", self.adapters)
+        if self.corpus is None:
+            return None
+        loss = pretrained.loss_of_export(workdir / "model", self.eval_batches(batch_size=1))
+        say(f"The model as exported has a validation loss of {loss:.4f}.")
+        return loss
 
     def _model(self, key: jax.Array) -> Decoder:
         options = {"dropout_rate": self.config.dropout_rate, "remat": self.config.remat, "adapters": self.adapters}
@@ -251,7 +282,7 @@ class LanguageTask(Task):
             if self.is_chat and self.pretrained:
                 prompt = self.pretrained.chat.prompt(normalized(text))
             else:
-                prompt = np.array([*self.tokenizer.start_ids, *self.tokenizer.encode(normalized(text))], np.int32)
+                prompt = started(self.tokenizer.encode(normalized(text)), self.tokenizer)
             if not len(prompt):
                 raise UserError("The prompt is empty. Give some text to continue.")
             self._check_id(prompt.max())
@@ -260,6 +291,7 @@ class LanguageTask(Task):
         return prompt
 
     def _continued(self, params: PyTree, prompt: np.ndarray, num_tokens: int) -> list[int]:
+        stop_ids = self.pretrained.chat.stop_ids if self.pretrained else ()
         tokens = sample(
             CachedLogits(self.graphdef, params, self.under_policy, self.tokenizer.vocab_size),
             prompt.tolist(),
@@ -267,59 +299,9 @@ class LanguageTask(Task):
             context_length=self.architecture.max_length,
             temperature=self.config.sample_temperature,
             seed=self.config.seed,
-            stop=self.tokenizer.stop_ids,
+            stop=stop_ids,
         )
-        return tokens[:-1] if len(tokens) > len(prompt) and tokens[-1] in self.tokenizer.stop_ids else tokens
-
-
-def _base_patterns(params: nnx.State) -> tuple[str, ...]:
-    """Patterns for every parameter that is not an adapter's."""
-    return tuple(sorted({str(path[-1]) for path, x in nnx.to_flat_state(params) if not isinstance(x, nnx.LoRAParam)}))
-
-
-def _adapted(policy: st.Policy, head: str) -> st.Policy:
-    """Spares the adapters' products and the frozen head from 8 bits. The user's own overrides still win.
-
-    A head is multiplied in 16 bits anyway, and an adapter's products are too thin to gain from fewer.
-    """
-    spared = {head: st.Policy.of("fp16")} if policy.frozen.bits <= 8 else {}
-    if policy.operands.bits <= 8:
-        stored = {field: getattr(policy, field) for field in ("first_moment", "second_moment")}
-        spared["lora"] = dataclasses.replace(st.Policy.of("bf16"), params=st.Format(jnp.float16), **stored)
-    return dataclasses.replace(policy, overrides=(*spared.items(), *policy.overrides))
-
-
-def _decays(keys: Any, leaf: Any) -> bool:
-    """Biases and norms don't. Their names tell them, as stacked layers make matrices of them."""
-    return leaf.ndim > 1 and path_of(keys)[-1] not in ("bias", "scale")
-
-
-def _check_fine_tuning(config: ConfigDict) -> None:
-    require(config, "lora_rank", at_least=0)
-    require(config, "lora_alpha", above=0)
-    require(config, "export", one_of=("float32", "bfloat16", "fp8"))
-    if config.lora_rank and config.init_from:
-        workdir = _workdir_of(config.init_from)
-        source = read_config(workdir) or {}
-        # The adapters are merged into `pretrained`, so they must have been trained on it.
-        if any(source.get(field) != config.get(field) for field in ("pretrained", "lora_rank", "lora_alpha")):
-            raise UserError(
-                "With lora_rank, init_from must be a run with the same pretrained, lora_rank and lora_alpha. To adapt "
-                f"another run's model, pass --config.pretrained={workdir / 'model'} instead."
-            )
-
-
-def learning_rate_schedule(config: ConfigDict) -> optax.Schedule:
-    """A linear warm-up whose first step already learns, then a cosine that ends with the schedule or the run."""
-    length = max(1, config.schedule_steps or config.num_steps)
-    warmup_steps = int(config.warmup_fraction * length)
-    return optax.warmup_cosine_decay_schedule(
-        init_value=config.learning_rate / (warmup_steps + 1),
-        peak_value=config.learning_rate,
-        warmup_steps=warmup_steps,
-        decay_steps=length,
-        end_value=config.learning_rate * config.final_learning_rate_fraction,
-    )
+        return tokens[:-1] if len(tokens) > len(prompt) and tokens[-1] in stop_ids else tokens
 
 
 def _character_architecture(config: ConfigDict, vocab_size: int) -> Architecture:
@@ -333,14 +315,7 @@ def _character_architecture(config: ConfigDict, vocab_size: int) -> Architecture
     )
 
 
-def _workdir_of(init_from: str) -> Path:
-    source = absolute(as_path(init_from))
-    return source.parent.parent if source.parent.name == "checkpoints" else source
-
-
-def _load_pretrained(name: str) -> "Pretrained":
-    try:
-        from .huggingface import Pretrained
-    except ModuleNotFoundError as error:
-        raise UserError(f"Pretrained models need {error.name}: pip install 'scaled-training[language]'") from error
-    return Pretrained(name)
+def _load_pretrained(name: str, with_weights: bool = True) -> "Pretrained":
+    with needing_the_extra("Pretrained models"):
+        from .huggingface.pretrained import Pretrained
+    return Pretrained(name, with_weights=with_weights)

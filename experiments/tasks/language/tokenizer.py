@@ -10,13 +10,17 @@ import numpy as np
 from ...errors import UserError
 from ...workdir.files import write_json
 
-PIECE_LENGTH = 2**20  # Long texts are encoded piece by piece, which bounds the temporary memory.
 VOCABULARY_FILE = "vocabulary.json"
 
 
 class Tokenizer(Protocol):
     start_ids: Sequence[int]  # What comes before a document or a prompt.
-    stop_ids: Sequence[int]  # What ends a continuation.
+    stop_ids: Sequence[int]  # What ends a continuation,
+    stop_texts: Sequence[str]  # and how each of those is spelled.
+
+    @property
+    def fingerprint(self) -> str:
+        """It differs between any two tokenizers that may give different tokens."""
 
     @property
     def vocab_size(self) -> int: ...
@@ -36,6 +40,7 @@ class CharacterTokenizer:
 
     start_ids: Sequence[int] = ()
     stop_ids: Sequence[int] = ()
+    stop_texts: Sequence[str] = ()
 
     def __init__(self, text: str) -> None:
         self.characters = "".join(sorted(set(text)))
@@ -52,6 +57,10 @@ class CharacterTokenizer:
         write_json(folder / VOCABULARY_FILE, {"format_version": 1, "characters": self.characters})
 
     @property
+    def fingerprint(self) -> str:
+        return self.characters
+
+    @property
     def vocab_size(self) -> int:
         return len(self.characters)
 
@@ -62,16 +71,11 @@ class CharacterTokenizer:
     def encode(self, text: str) -> np.ndarray:
         if unknown := sorted(set(text).difference(self.characters)):
             raise UserError(f"The model's vocabulary lacks the characters {''.join(unknown[:20])!r}. Remove them.")
-        known = _code_points(self.characters)
-        ids = np.empty(len(text), np.int32)
-        for start in range(0, len(text), PIECE_LENGTH):
-            piece = slice(start, start + PIECE_LENGTH)
-            ids[piece] = np.searchsorted(known, _code_points(text[piece]))
-        return ids
+        return np.searchsorted(code_points(self.characters), code_points(text)).astype(np.int32)
 
     def decode(self, ids: Sequence[int]) -> str:
         return "".join(self.characters[index] for index in ids)
 
 
-def _code_points(text: str) -> np.ndarray:
+def code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le"), "<u4")

@@ -14,7 +14,7 @@ from ...errors import UserError
 from ...workdir.adoption import adopt_table
 from ...workdir.buckets import explaining_storage
 from ...workdir.files import to_csv, write_text
-from ...workdir.folder import checkpoint_steps, ending_of
+from ...workdir.folder import as_begun, checkpoint_steps, ending_of
 from ...workdir.ledger import Ledger
 from ...workdir.lock import check_writable, flocked
 from ...workdir.logs import METRICS, read_rows
@@ -82,7 +82,7 @@ def _ledger(workdir: Path) -> Iterator[tuple[Ledger, bool]]:
 
 def _result(folder: Path, config: ConfigDict) -> dict[str, Any]:
     """An error from a try with another config doesn't hide this config's results."""
-    if summary := ending_of(folder, config):
+    if summary := ending_of(folder, as_begun(folder, config)):
         return summary
     if ERROR in Ledger(folder, "error").files and (folder / ERROR).exists():
         return {"status": "failed", "error": (folder / ERROR).read_text(encoding="utf-8").partition("\n")[0]}

@@ -12,7 +12,7 @@ from ...config.records import record
 from ...errors import Diverged, Interrupted, Refused, UserError
 from ...workdir.buckets import as_path, explaining_storage
 from ...workdir.files import to_json
-from ...workdir.folder import ending_of, has_results, recorded_inputs
+from ...workdir.folder import as_begun, ending_of, has_results, recorded_inputs
 from ...workdir.lock import Busy, check_writable
 from ...workdir.run_folder import check_room
 from ..devices import is_primary, on_primary, say
@@ -59,7 +59,7 @@ def _check_workdir(runs: Sequence[Run], chosen: Sequence[Run], workdir: Path) ->
     for run in runs:
         with run.config() as config:
             # This also refuses a changed config, with which the table would mix old results and new.
-            if ending_of(workdir / run.folder, config) is None and run in chosen:
+            if ending_of(workdir / run.folder, as_begun(workdir / run.folder, config)) is None and run in chosen:
                 check_room(workdir / run.folder, config)
 
 
@@ -79,14 +79,14 @@ def _check_inputs(runs: Sequence[Run], workdir: Path) -> None:
     for run in runs:
         if run.folder in folders:
             with run.config() as config:
-                check_earlier_run(workdir / run.folder, config)
+                check_earlier_run(workdir / run.folder, as_begun(workdir / run.folder, config))
 
 
 def _train(run: Run, folder: Path) -> bool:
     """Whether the run came to an end. Diverging is one: it is the answer to the question that the run asked."""
     try:
         with run.config() as config:
-            if summary := on_primary(lambda: ending_of(folder, config)):
+            if summary := on_primary(lambda: ending_of(folder, as_begun(folder, config))):
                 say(f"It has already {summary['status']}, at step {summary['steps']}.")
             else:
                 train_and_evaluate(config, folder)

@@ -1,13 +1,17 @@
-"""Tiny models in Hugging Face's layout, each with a NumPy forward pass as the oracle. None uses the project's code."""
+"""Tiny models in Hugging Face's layout, each with a NumPy forward pass as the oracle, and helpers for data."""
 
 import json
 import random
+import re
 
 import jax
 import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
+
+from scaled_training.experiments import load_config
+from scaled_training.experiments.tasks.language.task import LanguageTask
 
 # Byte-level BPE spells a space as Ġ and a line break as Ċ.
 MERGES = [("h", "e"), ("Ġ", "t"), ("Ġt", "he"), ("a", "t"), ("Ġ", "c"), ("Ġc", "at"), ("Ġ", "Ġ")]
@@ -24,6 +28,17 @@ class TinyModel:
 
     vocabulary = VOCABULARY
     post_processor = None
+    added = ()  # Pairs of an added token and whether it is special. They have no embeddings.
+
+    def start_with(self, token, id):
+        start = {"SpecialToken": {"id": token, "type_id": 0}}
+        first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+        self.post_processor = {
+            "type": "TemplateProcessing",
+            "single": [start, first],
+            "pair": [start, first, second],
+            "special_tokens": {token: {"id": token, "ids": [id], "tokens": [token]}},
+        }
 
     def write(self):
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -32,7 +47,10 @@ class TinyModel:
         flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
         tokenizer = {
             "version": "1.0",
-            "added_tokens": [{"id": len(VOCABULARY) - 1, "content": "<|endoftext|>", "special": True, **flags}],
+            "added_tokens": [
+                {"id": id, "content": content, "special": special, **flags}
+                for id, (content, special) in enumerate([("<|endoftext|>", True), *self.added], len(VOCABULARY) - 1)
+            ],
             "pre_tokenizer": byte_level,
             "decoder": byte_level,
             "post_processor": self.post_processor,
@@ -49,7 +67,7 @@ class TinyModel:
         return np.log(np.exp(logits).sum(-1)) - logits[np.arange(len(logits)), tokens[1:]]
 
     def loss(self, rows, tensors=None):
-        return float(np.mean([self.losses(row, tensors) for row in rows]))
+        return float(np.concatenate([self.losses(row, tensors) for row in rows]).mean())
 
 
 def attend(query, key, value):
@@ -183,6 +201,20 @@ def lines_file(tmp_path):
         return str(tmp_path / name)
 
     return save
+
+
+@pytest.fixture
+def preview(llama, lines_file, tmp_path):
+    """The examples of some records, or of a dataset's name, with the end token as a dollar sign."""
+    llama.config["max_position_embeddings"] = 4096
+
+    def show(data, **fields):
+        dataset = lines_file(data) if isinstance(data, list) else str(data)
+        config = load_config("finetune_llama", pretrained=llama.write(), dataset=dataset, **fields)
+        text = LanguageTask.preview(config, 1000).replace("<|endoftext|>", "$")
+        return re.split(r"\n?--- Example .*\n", text)[1:]
+
+    return show
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,8 @@ from flax import nnx
 
 import scaled_training as st
 from scaled_training.experiments.tasks.language.decoder import Adapters
-from scaled_training.experiments.tasks.language.huggingface import Pretrained, export
+from scaled_training.experiments.tasks.language.huggingface import export
+from scaled_training.experiments.tasks.language.huggingface.pretrained import Pretrained
 
 ADAPTERS = Adapters(rank=2, alpha=6.0)
 TOKENS = np.array([7, 200, 3, 3, 263, 41, 0, 99])
@@ -78,3 +79,32 @@ def test_the_merged_model_is_the_original_with_the_adapter(request, name, target
             tensor = tensor + (change.T if config["fan_in_fan_out"] else change)
         np.testing.assert_allclose(merged[key], tensor, atol=1e-6)
     assert not adapter
+
+
+def test_adapters_that_were_fitted_to_a_four_bit_base_are_exported_with_it(llama, read_weights, tmp_path):
+    pretrained, graphdef, params = load(llama.write(), ADAPTERS)
+    factors, base = nnx.split_state(params, nnx.LoRAParam, ...)
+    narrow = jax.jit(lambda base: st.as_scaled_array(base, st.Policy.of("nvfp4").operands))(base)
+    stored = nnx.merge_state(factors, narrow)
+    logits = jax.jit(lambda params: nnx.merge(graphdef, st.asarray(params))(TOKENS[None])[0])(stored)
+    pretrained.export(stored, tmp_path / "model", "float32", ADAPTERS)
+    pretrained.export_adapter(stored, tmp_path / "adapter", ADAPTERS)
+
+    np.testing.assert_allclose(llama.logits(TOKENS, read_weights(tmp_path / "model")), logits, atol=2e-5)
+    config = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
+    its_base = read_weights(tmp_path / config["base_model_name_or_path"])["lm_head.weight"].astype(np.float32)
+    np.testing.assert_allclose(its_base, st.asarray(narrow["lm_head"]["embedding"].get_value()), rtol=2**-8)
+    assert np.abs(its_base - llama.tensors["lm_head.weight"]).max() > 0.03
+
+
+@pytest.mark.parametrize("generation", [None, {"eos_token_id": 7, "top_k": 3}])
+def test_an_export_stops_at_every_token_that_ends_a_turn(llama, generation, tmp_path):
+    llama.added = [("<end>", True)]
+    llama.settings["chat_template"] = "{% for m in messages %}{{ m.content }} <end>{% endfor %}"
+    llama.write()
+    if generation:
+        (llama.folder / "generation_config.json").write_text(json.dumps(generation))
+    pretrained, _, params = load(str(llama.folder))
+    pretrained.export(params, tmp_path / "model")
+    expected = {"eos_token_id": [263, 7, 264], "top_k": 3} if generation else {"eos_token_id": [263, 264]}
+    assert json.loads((tmp_path / "model/generation_config.json").read_text()) == expected

@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from pathlib import Path
 
 import jax
 import ml_dtypes
@@ -11,7 +12,7 @@ import pytest
 from flax import nnx
 
 from scaled_training.experiments import UserError, load_config, load_params, train_and_evaluate
-from scaled_training.experiments.tasks.language.huggingface.bpe import PretrainedTokenizer
+from scaled_training.experiments.tasks.language.huggingface.tokenizer import PretrainedTokenizer
 from scaled_training.experiments.tasks.language.task import LanguageTask
 from scaled_training.experiments.training.devices import Devices
 from scaled_training.experiments.training.state import abstract_state, create_state
@@ -65,7 +66,9 @@ def test_lora_in_fp8_learns_replies_and_leaves_the_base_alone(llama, lines_file,
     exported = {name: written[name] * written.get(f"{name}_scale", 1) for name in llama.tensors}
     # The questions are random digits, so a loss that counted them could not get this low.
     assert max(summary["test_loss"], reply_loss(llama, questions[-6:], exported)) < 0.2
+    assert summary["exported_loss"] == pytest.approx(reply_loss(llama, questions[-6:], exported), rel=1e-3)
     assert len(read_weights(workdir / "adapter")) == 2 * 2 * 7
+    assert (workdir / "adapter/tokenizer.json").read_bytes() == (llama.folder / "tokenizer.json").read_bytes()
 
     stored = load_params(workdir)["layers"]["mlp"]["up_proj"]["kernel"]
     original = np.stack([llama.tensors[f"model.layers.{layer}.mlp.up_proj.weight"].T for layer in (0, 1)])
@@ -82,13 +85,7 @@ def test_lora_in_fp8_learns_replies_and_leaves_the_base_alone(llama, lines_file,
 
 
 def test_a_float32_lora_run_is_scored_and_continued_as_numpy_does(llama, lines_file, read_weights, printed, tmp_path):
-    start = {"SpecialToken": {"id": "!", "type_id": 0}}
-    llama.post_processor = {
-        "type": "TemplateProcessing",
-        "single": [start, {"Sequence": {"id": "A", "type_id": 0}}],
-        "pair": [start, {"Sequence": {"id": "A", "type_id": 0}}, {"Sequence": {"id": "B", "type_id": 1}}],
-        "special_tokens": {"!": {"id": "!", "ids": [0], "tokens": ["!"]}},
-    }
+    llama.start_with("!", 0)
     documents = [str(7**power) for power in range(1, 21)]
     dataset = lines_file([{"body": document} for document in documents])
     options = {"policy": "none", "lora_rank": 2, "num_steps": 3, "learning_rate": 0.01, "sample_tokens": 5}
@@ -101,6 +98,7 @@ def test_a_float32_lora_run_is_scored_and_continued_as_numpy_does(llama, lines_f
         return np.concatenate([llama.losses(row, tensors) for row in rows]).mean()
 
     assert summary["test_loss"] == pytest.approx(loss(documents[-2:], exported), rel=1e-5)
+    assert summary["exported_loss"] == pytest.approx(summary["test_loss"], rel=1e-5)
     assert summary["test_loss"] < loss(documents[-2:], llama.tensors) - 0.1
     np.testing.assert_array_equal(load_params(workdir)["norm"]["scale"], llama.tensors["model.norm.weight"])
 
@@ -134,9 +132,18 @@ def test_the_state_is_narrow_and_sharded_before_the_next_tensor_is_read(llama, t
         assert (got.shape, got.dtype, got.sharding) == (want.shape, want.dtype, want.sharding)
 
 
-def test_adapters_get_ten_times_the_default_rate_but_never_another_than_the_one_given():
-    overrides = [{}, {"lora_rank": 8}, {"lora_rank": 8, "learning_rate": 0.5}, {"learning_rate": 0.5, "lora_rank": 1}]
-    assert [load_config("finetune_llama", **each).learning_rate for each in overrides] == [1e-4, 1e-3, 0.5, 0.5]
+def test_adapters_get_the_usual_rate():
+    assert [load_config("finetune_llama", lora_rank=rank).learning_rate for rank in (0, 8)] == [1e-4, 1e-4]
+
+
+@pytest.mark.parametrize("row", ["like others", "zero", "the mean"])
+def test_lora_is_refused_where_the_head_never_learned_the_end_token(llama, lines_file, row):
+    head = llama.tensors["lm_head.weight"]
+    head[END] = {"like others": head[END - 1] + 1e-3, "zero": 0, "the mean": head.mean(axis=0)}[row]
+    dataset = lines_file([chat("1")] * 2)
+    with pytest.raises(UserError, match=r"never trained to write <\|endoftext\|>.*lora_rank=0"):
+        LanguageTask(finetune(llama, dataset, lora_rank=2))
+    assert LanguageTask(finetune(llama, dataset)).total_steps == 1
 
 
 def test_stacked_norms_and_biases_do_not_decay(make_llama, text_file, tmp_path):
@@ -155,6 +162,7 @@ def test_stacked_norms_and_biases_do_not_decay(make_llama, text_file, tmp_path):
         ("llama", [chat("1")] * 2, {"lora_rank": -1}, "lora_rank is -1"),
         ("llama", [chat("1")] * 2, {"lora_rank": 2, "init_from": "."}, "same pretrained, lora_rank"),
         ("llama", [chat("1")], {}, "has one example"),
+        ("llama", [chat("1")] * 2, {"num_steps": 5, "num_epochs": 2}, "Set only one"),
         ("gpt2", [{"text": "a"}, chat("1")], {}, "line 2: Conversations need a chat template"),
         ("gpt2", [{"text": "a"}] * 2, {"export": "fp8"}, "GPT-2 has none"),
     ],
@@ -178,3 +186,47 @@ def test_a_character_model_reads_documents_and_not_their_json(lines_file):
     task = LanguageTask(config)
     assert task.tokenizer.characters == "\nabc"
     assert task.train_batch(0)["tokens"][0, :3].tolist() == [1, 2, 0]
+
+
+def test_the_best_checkpoint_is_kept_and_exported_on_request(llama, lines_file, read_weights, capsys, tmp_path):
+    """It trains on the held-out reply's letters in another order, so the loss falls and then rises."""
+    dataset = lines_file([{"question": "1", "answer": "ko"}] * 8)
+    validation = lines_file([chat("1")], "validation.jsonl")
+    options = {"policy": "none", "learning_rate": 0.05, "num_epochs": 60, "keep_checkpoints": 1, "weight_decay": 0.0}
+    workdir = tmp_path / "run"
+
+    def run(**overrides):
+        config = finetune(llama, dataset, validation_dataset=validation, **options, **overrides)
+        summary = train_and_evaluate(config, workdir, devices=jax.devices()[:1])
+        assert summary["exported_loss"] == pytest.approx(reply_loss(llama, "1", read_weights(workdir / "model")), 1e-4)
+        return summary
+
+    summary = run(export_checkpoint="best")
+    rows = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
+    assert [row["epoch"] for row in rows] == pytest.approx([row["step"] * 4 / 3 for row in rows])
+    best = min((row for row in rows if "test_loss" in row), key=lambda row: row["test_loss"])
+    assert 0 < best["step"] == summary["best_step"] < summary["steps"] == 45
+    assert summary["exported_loss"] == pytest.approx(best["test_loss"], rel=1e-4)
+    assert {path.name for path in (workdir / "checkpoints").iterdir()} == {str(best["step"]), "45"}
+    assert summary["test_loss"] > summary["initial_test_loss"]
+    assert "ended worse than it began" in capsys.readouterr().out
+    assert run()["exported_loss"] == pytest.approx(summary["test_loss"], rel=1e-4)
+
+
+def test_a_workdir_of_the_last_release_resumes_and_exports(read_weights, tmp_path, monkeypatch):
+    """The archive has a LoRA run with that release's defaults, stopped at step 90, and where that release took it.
+
+    Its data has documents, conversations that are cut, and a template that rewrites turns. Never rewrite it.
+    """
+    shutil.unpack_archive(Path(__file__).with_name("fine_tuning_1.zip"), tmp_path)
+    monkeypatch.chdir(tmp_path)
+    fields = {"pretrained": "base", "dataset": "chats.jsonl", "lora_rank": 2, "policy": "none", "sample_tokens": 4}
+    config = load_config("finetune_llama", **fields)
+    summary = train_and_evaluate(config, "run", devices=jax.devices()[:1])
+    expected = json.loads(Path("finished/summary.json").read_text())
+    assert (summary["steps"], summary["test_loss"]) == (100, pytest.approx(expected["test_loss"], rel=1e-5))
+    exported = read_weights(Path("run/model"))
+    for name, tensor in read_weights(Path("finished/model")).items():
+        np.testing.assert_allclose(exported[name], tensor, atol=2e-5)
+    assert Path("run/sample.txt").read_bytes() == Path("finished/sample.txt").read_bytes()
+    assert train_and_evaluate(config, "run", devices=jax.devices()[:1]) == summary

@@ -11,7 +11,8 @@ import safetensors.numpy
 from flax import nnx
 
 from scaled_training.experiments.errors import UserError
-from scaled_training.experiments.tasks.language.huggingface import Pretrained, bpe
+from scaled_training.experiments.tasks.language.data import text as text_module
+from scaled_training.experiments.tasks.language.huggingface.pretrained import Pretrained
 from scaled_training.experiments.tasks.language.model import GPT2
 
 TOKENS = np.array([7, 200, 3, 3, 263, 41, 0, 99])
@@ -74,9 +75,13 @@ def test_a_model_gives_numpys_logits_and_exports_as_float32_under_the_same_names
     assert Pretrained(str(tmp_path / "out")).architecture == pretrained.architecture
 
 
-def test_a_tied_embedding_may_be_stored_as_the_head_alone(gpt2):
+def test_a_tied_embedding_that_is_stored_as_the_head_alone_is_exported_under_both_names(gpt2, tmp_path):
     embedding = gpt2.tensors["lm_head.weight"] = gpt2.tensors.pop(EMBEDDING)
-    np.testing.assert_array_equal(load(gpt2.write())[2]["wte"]["embedding"][...], embedding)
+    pretrained, _, params = load(gpt2.write())
+    np.testing.assert_array_equal(params["wte"]["embedding"][...], embedding)
+    pretrained.export(jax.tree.map(np.negative, params), tmp_path / "out")
+    exported = safetensors.numpy.load_file(tmp_path / "out/model.safetensors")
+    np.testing.assert_array_equal([exported[EMBEDDING], exported["lm_head.weight"]], [-embedding] * 2)
 
 
 def test_sharded_weights_load_from_their_own_folder_only(deep_gpt2):
@@ -161,16 +166,16 @@ def test_a_wrong_path_is_not_taken_for_a_name(gpt2):
 
 
 @pytest.mark.parametrize("older_files", [False, True])
-@pytest.mark.parametrize("piece_length", [1, 1000])
+@pytest.mark.parametrize("piece_length", [7, 1000])
 def test_text_is_tokenized_by_its_merges_whatever_the_pieces(gpt2, older_files, piece_length, monkeypatch):
-    monkeypatch.setattr(bpe, "PIECE_LENGTH", piece_length)
+    monkeypatch.setattr(text_module, "BLOCK_CHARACTERS", piece_length)
     gpt2.write()
     if older_files:
         model = json.loads((gpt2.folder / "tokenizer.json").read_text())["model"]
         (gpt2.folder / "tokenizer.json").unlink()
         (gpt2.folder / "vocab.json").write_text(json.dumps(model["vocab"]))
         (gpt2.folder / "merges.txt").write_bytes("\r\n".join(["#version: 0.2", *model["merges"]]).encode())
-    tokenizer = bpe.PretrainedTokenizer(gpt2.folder)
+    tokenizer = Pretrained(str(gpt2.folder)).tokenizer
     text = "he   cat the é\n<|endoftext|>"
     expected = [gpt2.vocabulary[token] for token in ["he", "ĠĠ", "Ġcat", "Ġthe", "Ġ", "Ã", "©", "Ċ", "<|endoftext|>"]]
     assert tokenizer.encode(text).tolist() == expected

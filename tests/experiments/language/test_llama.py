@@ -6,9 +6,10 @@ import pytest
 from flax import nnx
 
 from scaled_training.experiments.errors import UserError
-from scaled_training.experiments.tasks.language import decoder
-from scaled_training.experiments.tasks.language.huggingface import Pretrained
+from scaled_training.experiments.tasks.language import attention
+from scaled_training.experiments.tasks.language.data.examples import visible_until
 from scaled_training.experiments.tasks.language.huggingface.architectures import read_architecture
+from scaled_training.experiments.tasks.language.huggingface.pretrained import Pretrained
 from scaled_training.experiments.tasks.language.loss import row_scores
 from scaled_training.experiments.tasks.language.sampling import CachedLogits, sample
 
@@ -123,17 +124,60 @@ def test_the_cache_reads_each_token_once_until_the_window_slides(model):
     assert lengths == [6, 1, 1, 1, 6, 6]
 
 
-def test_documents_that_share_a_row_are_scored_as_if_alone(model):
-    weights = np.array([[1, 2, 0, 3, 4, 5, 6]], np.float32)
-    batch = {"tokens": TOKENS[None], "positions": np.array([[0, 1, 2, 0, 1, 2, 3]]), "weights": weights}
+def test_documents_and_branches_that_share_a_row_are_scored_as_if_alone(model):
+    """The second document steps back to its second position."""
+    tokens, positions = np.array([*TOKENS, 5, 6]), np.array([0, 1, 2, 0, 1, 2, 3, 1, 2])
+    weights = np.array([1, 2, 0, 3, 4, 5, 0, 6, 7], np.float32)
+    row = {"tokens": tokens, "positions": positions, "ends": visible_until(positions), "weights": weights}
+    batch = {name: array[None] for name, array in row.items()}
     scores = jax.jit(lambda graphdef, params: row_scores(nnx.merge(graphdef, params), batch))(*load(model))
-    expected = model.losses(TOKENS[:3]) @ [1, 2] + model.losses(TOKENS[3:]) @ [3, 4, 5, 6]
+    expected = model.losses(tokens[:3]) @ [1, 2] + model.losses(tokens[3:7]) @ [3, 4, 5]
+    expected += model.losses(tokens[[3, 7, 8, 9]]) @ [0, 6, 7]
     assert scores["loss"].item() == pytest.approx(expected, rel=1e-5)
+
+
+def packed_batch(length):
+    positions = np.arange(length) % (length // 2)
+    row = {"tokens": np.arange(length + 1) % 200, "positions": positions, "ends": visible_until(positions)}
+    return {name: array[None] for name, array in row.items()}
+
+
+def test_memory_is_linear_in_the_length(llama):
+    llama.config["max_position_embeddings"] = 2**16
+    graphdef, params = load(llama)
+    gradient = jax.jit(jax.grad(lambda params, batch: row_scores(nnx.merge(graphdef, params), batch)["loss"].mean()))
+    short, long = (gradient.lower(params, packed_batch(n)).compile().memory_analysis() for n in (2**14, 2**16))
+    assert long.temp_size_in_bytes < 4.2 * short.temp_size_in_bytes
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_fused_attention_is_given_bfloat16_and_the_same_mask(is_packed, monkeypatch):
+    """XLA's implementation stands in for cuDNN's, behind the same interface."""
+    calls, fused_attention = [], jax.nn.dot_product_attention
+
+    def stand_in(query, key, value, *rest, implementation=None, **options):
+        if implementation:
+            calls.append((implementation, str(query.dtype), query.shape[1]))
+        return fused_attention(query, key, value, *rest, **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    monkeypatch.setattr(attention, "_FUSED_CHUNK_QUERIES", 4)
+    rng, batch = np.random.default_rng(0), packed_batch(14)
+    query, key, value = (rng.normal(size=(1, 14, heads, 8)).astype(np.float32) for heads in (4, 2, 2))
+
+    @jax.jit
+    def both():
+        ends = batch["ends"] if is_packed else None
+        contexts = [attention.Context(batch["positions"], ends, is_fused=fused) for fused in (False, True)]
+        return [attention.attend(query, key, value, context, None, None, 0.0)[0] for context in contexts]
+
+    np.testing.assert_allclose(*both(), atol=0.03)
+    assert calls == [("cudnn", "bfloat16", 6 if is_packed else 14)]
 
 
 def test_the_loss_and_its_gradient_are_numpys_without_holding_all_logits(llama, monkeypatch):
     """Attention is in chunks too. The length of 61 divides into no number of them."""
-    monkeypatch.setattr(decoder, "_CHUNK_QUERIES", 16)
+    monkeypatch.setattr(attention, "_CHUNK_QUERIES", 16)
     rng = np.random.default_rng(1)
     llama.config["vocab_size"] = 4000
     for name in ("lm_head.weight", "model.embed_tokens.weight"):

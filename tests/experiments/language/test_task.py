@@ -9,7 +9,8 @@ import pytest
 import safetensors.numpy
 
 from scaled_training.experiments import UserError, load_config, load_params, train_and_evaluate
-from scaled_training.experiments.tasks.language.task import LanguageTask, learning_rate_schedule
+from scaled_training.experiments.tasks.language.optimizer import learning_rate_schedule
+from scaled_training.experiments.tasks.language.task import LanguageTask
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -31,7 +32,9 @@ def run(config, workdir):
 
 
 def validation_rows(config):
-    return np.concatenate([batch["tokens"] for batch in LanguageTask(config).eval_batches(5)])
+    """Each without its padding."""
+    batches = LanguageTask(config).eval_batches(1)
+    return [batch["tokens"][0, : 1 + np.count_nonzero(batch["weights"])] for batch in batches]
 
 
 def test_a_character_model_learns_to_write_the_text(text_file, tmp_path):
@@ -60,6 +63,7 @@ def test_fine_tuning_in_fp8_exports_the_model_that_it_evaluated(gpt2, text_file,
     assert summary["policy"] == "fp8"
     assert metrics[0]["test_loss"] == pytest.approx(gpt2.loss(rows), abs=0.05)
     assert summary["test_loss"] == pytest.approx(gpt2.loss(rows, exported), abs=0.05)
+    assert summary["exported_loss"] == pytest.approx(gpt2.loss(rows, exported), rel=1e-5)
     assert summary["test_loss"] < metrics[0]["test_loss"] - 2
     stored = load_params(tmp_path / "run")["wte"]["embedding"]
     np.testing.assert_array_equal(exported["transformer.wte.weight"], stored, strict=True)
@@ -82,19 +86,19 @@ def test_init_from_keeps_the_other_runs_character_ids(text_file, tmp_path, sourc
     config = characters(str(other), init_from=str(tmp_path / source))
 
     other.write_text("ten" * 100)
-    assert LanguageTask(config).corpus.train[:3].tolist() == first.tokenizer.encode("ten").tolist() == [13, 6, 10]
+    assert LanguageTask(config).prompt[:3].tolist() == first.tokenizer.encode("ten").tolist() == [13, 6, 10]
     other.write_text("zen" * 100)
     with pytest.raises(UserError, match="lacks the characters 'z'"):
         LanguageTask(config)
 
 
 def test_the_learning_rate_warms_up_and_then_follows_a_cosine():
-    config = load_config("shakespeare", learning_rate=1.0, num_steps=40)
+    config = load_config("shakespeare", learning_rate=1.0)
     steps = np.array([0, 2, 4, 13, 22, 40, 99])
     expected = [0.2, 0.6, 1, 0.55 + 0.45 * math.cos(math.pi / 4), 0.55, 0.1, 0.1]
-    np.testing.assert_allclose(jax.jit(learning_rate_schedule(config))(steps), expected, rtol=1e-6)
-    config.num_steps, config.schedule_steps = 7, 40
-    np.testing.assert_allclose(jax.jit(learning_rate_schedule(config))(steps), expected, rtol=1e-6)
+    np.testing.assert_allclose(jax.jit(learning_rate_schedule(config, 40))(steps), expected, rtol=1e-6)
+    config.schedule_steps = 40
+    np.testing.assert_allclose(jax.jit(learning_rate_schedule(config, 7))(steps), expected, rtol=1e-6)
 
 
 def test_the_optimizer_clips_gradients_and_decays_only_matrices(text_file):
@@ -115,7 +119,8 @@ def test_the_optimizer_clips_gradients_and_decays_only_matrices(text_file):
         ({"num_heads": 3}, "multiple of num_heads"),
         ({"text_encoding": "klingon"}, "'klingon' is unknown"),
         ({"sample_prompt": "ZOO"}, "sample_prompt: .* 'OZ'"),
-        ({"sequence_length": 1000}, "validation part has 420 tokens"),
+        ({"sequence_length": 4000}, "training part has 3780 tokens"),
+        ({"prompt_field": "q"}, "Set text_field"),
     ],
 )
 def test_a_bad_value_is_refused_before_training(text_file, tmp_path, overrides, message):
@@ -133,10 +138,12 @@ def test_text_that_a_pretrained_model_has_no_embeddings_for_is_refused(gpt2, tex
         LanguageTask(finetune(gpt2, text_file))
 
 
-def test_only_pretrained_models_need_the_extra(gpt2, text_file, monkeypatch):
+def test_only_pretrained_models_need_the_extra(gpt2, text_file, lines_file, monkeypatch):
     for name in [name for name in sys.modules if ".language.huggingface" in name]:
         monkeypatch.delitem(sys.modules, name)
-    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    for name in ("transformers", "datasets"):
+        monkeypatch.setitem(sys.modules, name, None)
     assert LanguageTask(characters(text_file)).tokenizer.vocab_size == 14
-    with pytest.raises(UserError, match=r"need tokenizers: pip install 'scaled-training\[language\]'"):
+    assert LanguageTask(characters(lines_file([{"text": "ab"}] * 2))).tokenizer.vocab_size == 3
+    with pytest.raises(UserError, match=r"need transformers\S*: pip install 'scaled-training\[language\]'"):
         LanguageTask(finetune(gpt2, text_file))

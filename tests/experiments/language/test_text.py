@@ -1,14 +1,19 @@
 import codecs
 import gzip
+import lzma
 import unicodedata
+from pathlib import Path
 
 import pytest
 
 from scaled_training.experiments.errors import UserError
-from scaled_training.experiments.tasks.language import text
-from scaled_training.experiments.tasks.language.text import load_text
+from scaled_training.experiments.tasks.language.data import text
 
 TEXT = "Act I\n\n  Café, naïve — “so”.\n"
+
+
+def load_text(path, encoding="utf-8"):
+    return "".join(map(text.normalized, text.read_blocks(Path(path), encoding)))
 
 
 @pytest.fixture
@@ -32,8 +37,9 @@ def saved(tmp_path):
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\r").encode(),
         unicodedata.normalize("NFD", TEXT).encode(),
+        gzip.compress(TEXT.encode("utf-16"), mtime=0),
     ],
-    ids=["plain", "bom", "utf-16", "utf-16-be", "utf-32", "crlf", "cr", "decomposed"],
+    ids=["plain", "bom", "utf-16", "utf-16-be", "utf-32", "crlf", "cr", "decomposed", "gzip"],
 )
 def test_a_text_reads_the_same_however_it_was_saved(saved, content):
     assert load_text(saved(content)) == TEXT
@@ -52,32 +58,19 @@ def test_an_unmarked_encoding_is_not_guessed_but_can_be_named(saved, encoding):
     [
         (TEXT.encode("cp1252"), "line 3 has the byte 0xe9"),
         ("ascii".encode("utf-16-le"), "NUL characters"),
-        (gzip.compress(TEXT.encode(), mtime=0), "is compressed"),
-        (b" \r\n", "holds no text"),
+        (lzma.compress(TEXT.encode()), "is compressed"),
+        (gzip.compress(TEXT.encode(), mtime=0)[:-9], "damaged gzip"),
     ],
-    ids=["cp1252", "unmarked", "gzip", "blank"],
+    ids=["cp1252", "unmarked", "xz", "cut"],
 )
 def test_what_is_not_text_is_refused_by_name(saved, content, message):
     with pytest.raises(UserError, match=f"play.txt.*{message}"):
         load_text(saved(content))
 
 
-def test_a_file_past_the_limit_is_refused(saved):
-    path = saved(b"")
-    with open(path, "wb") as file:
-        file.truncate(text.MAX_BYTES + 1)
-    with pytest.raises(UserError, match="limit is 512 MiB"):
-        load_text(path)
-
-
-def test_a_missing_file_and_a_folder_are_refused(tmp_path):
-    with pytest.raises(UserError, match=r"does not exist.*tiny_shakespeare"):
-        load_text(str(tmp_path / "absent.txt"))
-    with pytest.raises(UserError, match="not a regular file"):
-        load_text(str(tmp_path))
-
-
-def test_tiny_shakespeare_is_the_file_that_tfds_registers(saved, monkeypatch):
-    files = {"tiny_shakespeare": {"input.txt": text.Path(saved(TEXT.encode()))}}
-    monkeypatch.setattr(text, "download", lambda name, advice: files[name])
-    assert load_text("tiny_shakespeare") == TEXT
+@pytest.mark.parametrize("whole", ["some words\nand more " * 20, "無空格\n" * 50, "x" * 200])
+def test_a_long_text_comes_in_short_pieces_that_lose_nothing(saved, monkeypatch, whole):
+    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 10)
+    pieces = list(text.whole_words(text.read_blocks(Path(saved(whole.encode())), "utf-8")))
+    assert "".join(pieces) == whole
+    assert max(map(len, pieces)) <= 40

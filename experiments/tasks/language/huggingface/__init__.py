@@ -1,5 +1,6 @@
-"""Models in Hugging Face's layout. Importing this package needs the `language` extra."""
+"""Models and data in Hugging Face's formats. The modules of this package need the `language` extra."""
 
-from .pretrained import Pretrained
+import os
 
-__all__ = ["Pretrained"]
+# Or importing transformers says that models won't be available without PyTorch. Only its tokenizers are used here.
+os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

@@ -1,129 +1,182 @@
 """Turns conversations into tokens with a model's chat template, and finds the assistant's among them."""
 
-import datetime
+import contextlib
 import functools
 import json
-from pathlib import Path
-from typing import Any, NoReturn
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
-import jinja2.ext
-import jinja2.sandbox
 import numpy as np
+from transformers.utils.chat_template_utils import mark_control_tokens
 
 from ....errors import UserError
-from ..json_lines import Conversation, Message, is_learned
-from ..packing import Example
-from .bpe import PretrainedTokenizer
-from .folder import TEMPLATE_FILE
+from ..data.examples import Example, mark_targets, shared_length
+from ..data.messages import Conversation, Message, is_learned, map_strings, shown
+from ..tokenizer import code_points
+from .template import Template
+from .tokenizer import PretrainedTokenizer
 
-# Some templates print the date. A run's tokens must be the same on the day that it resumes.
-_TODAY = datetime.datetime(2025, 1, 1)
+_OPEN_THOUGHT, _CLOSE_THOUGHT = "<think>", "</think>"
+_THOUGHT_TAG = re.compile(f"{_OPEN_THOUGHT}|{_CLOSE_THOUGHT}")
+_BLANK = "\0"  # It stands in for a reply, to show where the template puts one.
+_QUESTION = {"role": "user", "content": "?"}
+_BLANK_REPLY = {"role": "assistant", "content": _BLANK}
+_CACHED_TURNS = 1024
+
+Encode = Callable[[str], np.ndarray]
 
 
 class ChatTemplate:
-    """The template is a stranger's code, so it runs in Jinja's sandbox."""
+    """Nothing is rendered until it is asked for, so a model without a template can have one of these."""
 
-    def __init__(self, folder: Path, tokenizer: PretrainedTokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._stops = [tokenizer.decode([stop]) for stop in tokenizer.stop_ids]
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's escapes HTML.
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": _TODAY.strftime}
-        try:
-            sources = _sources(folder, tokenizer.settings)
-            self._templates = {name: environment.from_string(source) for name, source in sources.items()}
-        except (jinja2.TemplateSyntaxError, OSError, ValueError, KeyError, TypeError) as error:
-            raise UserError(f"The chat template in {folder} is damaged: {error}. Download it again.") from error
-        if "default" not in self._templates:
-            raise UserError(
-                f"Conversations need a chat template, and {folder} has none. Use an instruction-tuned model, or "
-                f"a copy of this folder with a template in {TEMPLATE_FILE}."
-            )
+    def __init__(self, tokenizer: PretrainedTokenizer) -> None:
+        self._tokenizer, self._template = tokenizer, Template(tokenizer)
+        self._encode_turn = functools.lru_cache(_CACHED_TURNS)(tokenizer.encode)
 
     def prompt(self, text: str) -> np.ndarray:
         """A user's turn, and the opening of the reply."""
-        return self._tokenizer.encode(self._render([{"role": "user", "content": text}], None, ask=True))
+        (messages, variables), encode = self._protected(Conversation([{"role": "user", "content": text}], {}))
+        return encode(self._template.render(messages, variables, ask=True))
 
-    def examples(self, conversation: Conversation) -> list[Example]:
+    def examples(self, conversation: Conversation) -> Iterator[Example]:
         """The conversation, with the assistant's replies as its targets.
 
         Each reply is learned after the very text that would prompt it. That takes more than one example if the
         template rewrites a turn once another follows it, as Qwen3's does.
         """
-        messages, tools = conversation
-        examples, text, replies = [], "", list[tuple[int, int]]()
-        for index in (index for index, message in enumerate(messages) if is_learned(message)):
-            longer, start = self._through_reply(messages[:index], messages[index], tools)
+        learned = [index for index, message in enumerate(conversation.messages) if is_learned(message)]
+        conversation = self._template.adapted(conversation._replace(messages=conversation.messages[: learned[-1] + 1]))
+        self._template.check_shows_all(conversation)
+        (messages, variables), encode = self._protected(conversation)
+        text, replies = "", list[tuple[int, int]]()
+        for index in learned:
+            longer, start = self._through_reply(messages[:index], messages[index], variables)
             if not longer.startswith(text):
-                examples.append(self._example(text, replies))
+                yield self._example(text, replies, encode)
                 replies = []
             text = longer
             replies.append((start, len(text)))
-        return [*examples, self._example(text, replies)]
+        yield self._example(text, replies, encode)
 
-    def _through_reply(self, before: list[Message], reply: Message, tools: Any) -> tuple[str, int]:
+    @functools.cached_property
+    def stop_ids(self) -> list[int]:
+        """The tokenizer's, and the token with which the template ends a reply, whether or not any file names it."""
+        ending: list[int] = []
+        with contextlib.suppress(UserError):  # Then the model has no conversations.
+            after = self._template.render([_QUESTION, _BLANK_REPLY], {}).partition(_BLANK)[2].lstrip()
+            ending = [token for token, added in self._tokenizer.added_tokens.items() if after.startswith(added.content)]
+        return list(dict.fromkeys([*self._tokenizer.stop_ids, *ending]))
+
+    def structural_ids(self) -> list[int]:
+        """The stop tokens, and the added tokens that the template writes."""
+        written: list[int] = []
+        with contextlib.suppress(UserError):
+            source = self._template.source
+            written = [token for token, added in self._tokenizer.added_tokens.items() if added.content in source]
+        return list(dict.fromkeys([*self.stop_ids, *written]))
+
+    def _through_reply(self, before: list[Message], reply: Message, variables: dict[str, Any]) -> tuple[str, int]:
         """The text as far as the reply's stop token, and where the reply starts in it."""
-        text = self._render([*before, reply], tools)
-        prompt = self._render(before, tools, ask=True) if before else None
+        render = functools.partial(self._template.render, variables=variables)
+        text = render([*before, reply])
+        prompt = render(before, ask=True) if before else None
         if prompt is not None and text.startswith(prompt):
             start = len(prompt)
         else:  # The template prompts with something else than it stores, so see what another reply would change.
-            start = _shared_length(text, self._render([*before, {"role": "assistant", "content": "\0"}], tools))
-        if start == len(text):
-            raise UserError("The chat template leaves out an assistant's turn. Use a model whose template shows it.")
-        ends = [at + len(stop) for stop in self._stops if (at := text.rfind(stop, start)) >= 0]
-        return text[: max(ends, default=len(text))], start
+            start = shared_length(code_points(text), code_points(render([*before, _BLANK_REPLY])))
+        if _CLOSE_THOUGHT in reply["content"] and _missing_part(reply, text[start:]):
+            text, start = _with_reasoning(reply["content"], render([*before, reply | _BLANK_REPLY]), prompt or "")
+        if missing := _missing_part(reply, text[start:]):
+            raise UserError(
+                f"The chat template leaves out {shown(missing)} from an assistant's turn. Put it into the turn's "
+                "content, or use a model whose template shows it."
+            )
+        return text[: self._end_of_reply(text, start)], start
 
-    def _example(self, text: str, replies: list[tuple[int, int]]) -> Example:
-        tokens = self._tokenizer.encode(text)
-        if tokens[-1] not in self._tokenizer.stop_ids:
+    def _end_of_reply(self, text: str, start: int) -> int:
+        ends = []
+        for stop in self._tokenizer.stop_texts:
+            quoted = self._marked(stop)
+            unquoted = text[start:].replace(quoted, " " * len(quoted)) if quoted != stop else text[start:]
+            if stop in unquoted:
+                ends.append(start + unquoted.rindex(stop) + len(stop))
+        return max(ends, default=len(text))
+
+    def _example(self, text: str, replies: list[tuple[int, int]], encode: Encode) -> Example:
+        tokens = encode(text)
+        if not len(tokens) or tokens[-1] not in self._tokenizer.stop_ids:
             tokens = np.append(tokens, np.int32(self._tokenizer.end_id))
+        return Example(tokens, mark_targets(tokens, text, replies, encode))
 
-        def tokens_before(place: int) -> int:
-            """A token that spans the place counts as after it."""
-            is_end = place == len(text)
-            return len(tokens) if is_end else _shared_length(self._tokenizer.encode(text[:place]), tokens)
+    def _protected(self, conversation: Conversation) -> tuple[Conversation, Encode]:
+        """Marks any control token that the conversation quotes, and gives the encoder that keeps those as text."""
+        marked = Conversation(*map_strings(self._marked, list(conversation)))
+        return marked, self._encode if marked == conversation else self._encode_marked
 
-        is_target = np.zeros(len(tokens), bool)
-        for start, end in replies:
-            is_target[tokens_before(start) : tokens_before(end)] = True
-        return Example(tokens, is_target)
+    def _marked(self, text: str) -> str:
+        return mark_control_tokens(text, self._control_tokens) if self._control_tokens.search(text) else text
 
-    def _render(self, messages: list[Message], tools: Any, ask: bool = False) -> str:
-        template = self._templates["tool_use" if tools and "tool_use" in self._templates else "default"]
-        variables = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": ask}
+    def _encode_marked(self, text: str) -> np.ndarray:
+        options = {"add_special_tokens": False, "sanitize_control_tokens": True, "verbose": False}
         try:
-            return template.render(self._tokenizer.special_tokens | variables)
-        except jinja2.sandbox.SecurityError as error:
-            raise UserError(f"The chat template is unsafe, and the sandbox stopped it: {error}") from error
-        except Exception as error:  # A template can raise whatever Python's operators do.
-            raise UserError(f"The chat template refuses this conversation: {error}") from error
+            return np.array(self._tokenizer.transformers(text, **options)["input_ids"], np.int32)
+        except ValueError as error:
+            raise UserError(f"A turn quotes a control token that can't be kept as text. {error}.") from error
+
+    def _encode(self, text: str) -> np.ndarray:
+        """No token spans the start of a special one. So each turn is encoded once, though it is in many prefixes."""
+        return np.concatenate(list(map(self._encode_turn, self._turn_starts.split(text))))
+
+    @functools.cached_property
+    def _turn_starts(self) -> re.Pattern[str]:
+        added = self._tokenizer.added_tokens.values()
+        # The others depend on the text before them.
+        plain = [each.content for each in added if not (each.lstrip or each.single_word or each.normalized)]
+        used = [token for token in plain if token in self._plain_conversation and self._control_tokens.match(token)]
+        return re.compile(f"(?={_any_of(used)})")
+
+    @functools.cached_property
+    def _control_tokens(self) -> re.Pattern[str]:
+        """The special tokens, and any other added token that marks a turn. A reply's own tags are not among them."""
+        added = self._tokenizer.added_tokens.values()
+        tokens = [each.content for each in added if each.special or each.content in self._plain_conversation]
+        return re.compile(_any_of(token for token in tokens if token.strip() and not _THOUGHT_TAG.fullmatch(token)))
+
+    @functools.cached_property
+    def _plain_conversation(self) -> str:
+        try:
+            return self._template.render([_QUESTION, _BLANK_REPLY, _QUESTION], {})
+        except UserError:  # A real conversation may suit it better, or will be refused with its place.
+            return self._template.source
 
 
-class _GenerationTag(jinja2.ext.Extension):
-    """Some templates wrap replies in `{% generation %}`, which prints nothing of its own."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Any) -> list[jinja2.nodes.Node]:
-        parser.stream.skip()
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+def _any_of(tokens: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
 
 
-def _sources(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
-    """Templates by name, from their own file or else from the tokenizer's settings."""
-    if (folder / TEMPLATE_FILE).exists():
-        return {"default": (folder / TEMPLATE_FILE).read_text(encoding="utf-8-sig")}
-    given = settings.get("chat_template") or []
-    return {"default": given} if isinstance(given, str) else {each["name"]: each["template"] for each in given}
+def _missing_part(reply: Message, rendered: str) -> str | None:
+    """The first part of the reply that its rendering lacks. Templates may trim it, or move its tags."""
+    remaining = _squeezed(rendered)
+    for part in [reply.get("reasoning_content", ""), *_THOUGHT_TAG.split(reply["content"])]:
+        spellings = map(_squeezed, [part, json.dumps(part, ensure_ascii=False)[1:-1]])
+        found = next((spelling for spelling in spellings if spelling in remaining), None)
+        if found is None:
+            return part
+        remaining = remaining[remaining.index(found) + len(found) :]
+    return None
 
 
-def _shared_length(first: str | np.ndarray, second: str | np.ndarray) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
 
 
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def _with_reasoning(content: str, blank: str, prompt: str) -> tuple[str, int]:
+    """A reply as the model would write it, for a template that strips reasoning even from the last turn.
+
+    `blank` is the rendering with a blank in the reply's place. Returns the text, and where the reply starts.
+    """
+    head, _, tail = blank.partition(_BLANK)
+    if prompt.startswith(head) and prompt.rstrip().endswith(_OPEN_THOUGHT):
+        head, content = prompt, content.lstrip().removeprefix(_OPEN_THOUGHT).lstrip("\n")
+    return head + content + tail, len(head)

@@ -53,7 +53,6 @@ def write_adapter(weights: Weights, params: nnx.State, adapters: Adapters, base:
         for key, pair in factors.items()
         for letter, factor in zip("AB", pair, strict=True)
     }
-    folder.mkdir(exist_ok=True)
     _save(tensors, folder / "adapter_model.safetensors")
     config = {
         "peft_type": "LORA",
@@ -70,6 +69,16 @@ def write_adapter(weights: Weights, params: nnx.State, adapters: Adapters, base:
     write_json(folder / "adapter_config.json", config)
 
 
+def frozen_part(params: nnx.State) -> nnx.State:
+    return nnx.filter_state(params, nnx.Not(nnx.LoRAParam))
+
+
+def has_its_own_base(params: nnx.State) -> bool:
+    """Whether a LoRA run froze weights in under 8 bits. That is another model, and the adapters were fitted to it."""
+    values = [variable.get_value() for _, variable in nnx.to_flat_state(frozen_part(params))]
+    return any(isinstance(value, st.ScaledArray) and value.format.bits < 8 for value in values)
+
+
 def quantize(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """E4M3 data, and a scale for each row. The scale is rounded first, as readers may hold it in bfloat16."""
     largest = np.abs(weight).max(axis=1, keepdims=True)
@@ -84,15 +93,19 @@ def _trained(weights: Weights, params: nnx.State) -> Tensors:
 
 
 def _merged(weights: Weights, params: nnx.State, adapters: Adapters) -> Tensors:
-    """The adapters go into the original weights, as PEFT would put them, and not into the run's rounded copy."""
-    factors = _factors(params)
-    for path, variable in nnx.to_flat_state(nnx.filter_state(params, nnx.Not(nnx.LoRAParam))):
+    """The adapters go into the original weights, as PEFT would put them, unless they only fit the run's own copy."""
+    factors, base = _factors(params), frozen_part(params)
+    for key, tensor in _trained(weights, base) if has_its_own_base(params) else _original(weights, base):
+        if key in factors:
+            change = adapters.multiplier * np.matmul(*factors[key])
+            tensor = tensor + (change.T if weights.layout.kernels_transposed else change)
+        yield key, tensor
+
+
+def _original(weights: Weights, params: nnx.State) -> Tensors:
+    for path, variable in nnx.to_flat_state(params):
         for key in keys_of(path, variable.get_value().shape):
-            tensor = weights.read(key).astype(np.float32)
-            if key in factors:
-                change = adapters.multiplier * np.matmul(*factors[key])
-                tensor += change.T if weights.is_transposed(path) else change
-            yield key, tensor
+            yield key, weights.read(key).astype(np.float32)
 
 
 def _factors(params: nnx.State) -> dict[str, list[np.ndarray]]:
@@ -121,9 +134,8 @@ def _encoded(weights: Weights, values: Tensors, format: str) -> Tensors:
     tied = None
     for key, tensor in values:
         tied = tensor if key == embedding and HEAD in remaining else tied
-        if key not in remaining:  # A tied embedding that the file holds as the head alone.
-            continue
-        name = remaining.pop(key).name
+        # The original may hold a tied embedding as the head alone, where vLLM would not look for it.
+        name = remaining.pop(key).name if key in remaining else weights.layout.prefix + key
         if format == "fp8" and tensor.ndim == 2 and key not in (embedding, HEAD):
             yield from zip((name, f"{name}_scale"), quantize(tensor), strict=True)
         else:

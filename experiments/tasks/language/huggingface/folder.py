@@ -14,21 +14,23 @@ CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 SHARD_INDEX_FILE = "model.safetensors.index.json"
 TEMPLATE_FILE = "chat_template.jinja"
+TOKENIZER_FILE = "tokenizer.json"
+GENERATION_FILE = "generation_config.json"
 # What an exported model takes over unchanged.
 COMPANION_FILES = (
     "added_tokens.json",
     TEMPLATE_FILE,
-    "generation_config.json",
+    GENERATION_FILE,
     "merges.txt",
     "special_tokens_map.json",
-    "tokenizer.json",
+    TOKENIZER_FILE,
     "tokenizer.model",
     "tokenizer_config.json",
     "vocab.json",
 )
 
 
-def locate(name: str, check_config: Callable[[dict[str, Any], str], object]) -> Path:
+def locate(name: str, check_config: Callable[[dict[str, Any], str], object], *, with_weights: bool) -> Path:
     """The folder called `name` if there is one, and otherwise the Hub's model of that name, downloaded once.
 
     `check_config` can refuse a model before its weights are downloaded.
@@ -41,7 +43,8 @@ def locate(name: str, check_config: Callable[[dict[str, Any], str], object]) -> 
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise Missing(f"The folder {name} does not exist. Set pretrained to a folder or to a Hugging Face name.")
     check_config(read_json(_download(name, [CONFIG_FILE]) / CONFIG_FILE), name)
-    return _download(name, [CONFIG_FILE, WEIGHTS_FILE, SHARD_INDEX_FILE, "model-*.safetensors", *COMPANION_FILES])
+    weights = [WEIGHTS_FILE, SHARD_INDEX_FILE, "model-*.safetensors"] if with_weights else []
+    return _download(name, [CONFIG_FILE, *COMPANION_FILES, *weights])
 
 
 def _download(name: str, patterns: list[str]) -> Path:

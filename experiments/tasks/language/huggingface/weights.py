@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import json
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -85,8 +87,10 @@ class Weights:
         return jax.tree.map(lambda leaf: jnp.asarray(leaf.read(), jnp.float32), self.unread(abstract_params))
 
     def read(self, key: str) -> np.ndarray:
-        """A tensor as the file has it."""
+        """A tensor as the file has it. One from an `fp8` export is multiplied by its scale."""
         stored = self.stored[self._source(key)]
+        if stored.type == "F8_E4M3":
+            return _read_fp8(stored).astype(np.float32) * self.read(f"{key}_scale").astype(np.float32)
         with _open(stored.path) as file:
             return file.get_tensor(stored.name)
 
@@ -128,11 +132,26 @@ def is_stacked(path: Sequence[Any]) -> bool:
     return path[0] == _STACKED
 
 
+def key_of(path: Sequence[Any]) -> str:
+    """`("h", 0, "mlp", "c_fc", "kernel")` is `h.0.mlp.c_fc.weight`."""
+    *modules, leaf = path
+    return ".".join([*map(str, modules), "bias" if leaf == "bias" else "weight"])
+
+
 def keys_of(path: Sequence[Any], shape: tuple[int, ...]) -> list[str]:
-    """`("h", 0, "mlp", "c_fc", "kernel")` is `h.0.mlp.c_fc.weight`. A stacked parameter has a key for each layer."""
-    first, *modules, leaf = path
-    starts = [f"{first}.{layer}" for layer in range(shape[0])] if is_stacked(path) else [first]
-    return [".".join([start, *map(str, modules), "bias" if leaf == "bias" else "weight"]) for start in starts]
+    """A stacked parameter has a key for each layer."""
+    if is_stacked(path):
+        return [key_of([path[0], layer, *path[1:]]) for layer in range(shape[0])]
+    return [key_of(path)]
+
+
+def _read_fp8(stored: Stored) -> np.ndarray:
+    """safetensors writes this type for NumPy, but doesn't read it."""
+    with stored.path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start, end = header[stored.name]["data_offsets"]
+        file.seek(start, os.SEEK_CUR)
+        return np.frombuffer(file.read(end - start), jnp.float8_e4m3fn).reshape(stored.shape)
 
 
 def _files(folder: Path) -> list[Path]:

@@ -1,6 +1,6 @@
 """Compares our models, chat tokens and exports with transformers' and PEFT's. It is no part of `make test`.
 
-transformers needs another release of `tokenizers` than we do, so `reference.py` runs in an environment of its own.
+It needs PyTorch, so `reference.py` runs in an environment of its own.
 """
 
 import argparse
@@ -15,10 +15,11 @@ import jax
 import numpy as np
 from flax import nnx
 
+from scaled_training.experiments.tasks.language.data.messages import Conversation
+from scaled_training.experiments.tasks.language.data.sources import training_files
+from scaled_training.experiments.tasks.language.data.text import read_blocks
 from scaled_training.experiments.tasks.language.decoder import Adapters
-from scaled_training.experiments.tasks.language.huggingface import Pretrained
-from scaled_training.experiments.tasks.language.json_lines import Conversation
-from scaled_training.experiments.tasks.language.text import load_text
+from scaled_training.experiments.tasks.language.huggingface.pretrained import Pretrained
 
 LENGTH, ROWS = 128, 32
 ADAPTERS = Adapters(rank=4, alpha=8.0)
@@ -62,7 +63,7 @@ def checks(pretrained, plain, adapted, folder):
             perplexity, exact = np.exp(theirs[f"{name}_loss"]), np.exp(theirs["float32_loss"])
             yield f"{name}: perplexity {perplexity:.3f} for {exact:.3f}", abs(perplexity / exact - 1), limit
     if "chat" in theirs:
-        ours = pretrained.chat.examples(Conversation(MESSAGES))[-1].tokens
+        ours = list(pretrained.chat.examples(Conversation(MESSAGES, {})))[-1].tokens
         yield "chat: tokens that differ", np.count_nonzero(ours != theirs["chat"][: len(ours)]), 0
 
 
@@ -73,7 +74,8 @@ def main():
     parser.add_argument("--text", default="tiny_shakespeare", help="its last tokens are scored")
     args = parser.parse_args()
     real = Pretrained(args.model)
-    tokens = real.tokenizer.encode(load_text(args.text))[-ROWS * LENGTH :].reshape(ROWS, LENGTH)
+    text = "".join(read_blocks(training_files(args.text).train[0], "utf-8"))
+    tokens = real.tokenizer.encode(text)[-ROWS * LENGTH :].reshape(ROWS, LENGTH)
     failures = 0
     with tempfile.TemporaryDirectory() as scratch:
         tiny, jobs = Path(scratch, "tiny"), Path(scratch, "jobs")

@@ -1,0 +1,201 @@
+"""Tells what kind of file a file is, and reads its records, each with its place.
+
+JSON and CSV are read with Python's own parsers, and not with `datasets`. That would lose the line numbers, and would
+infer one type for each field: `007` becomes 7, `None` goes missing, and a date becomes a timestamp.
+"""
+
+import contextlib
+import csv
+import enum
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ....errors import UserError
+from ..extra import needing_the_extra
+from .messages import shown
+from .records import Fields, is_header
+from .text import Progress, read_blocks
+
+MAX_RECORD_CHARACTERS = 2**28
+
+_TABLE_SIGNATURES = (b"PAR1\x15", b"\xff\xff\xff\xff")  # Parquet, and an Arrow stream
+_JSON_NAME = re.compile(r"(?i)\.(jsonl?|ndjson|jsonlines)\b")
+_CSV_NAME = re.compile(r"(?i)\.[ct]sv\b")
+_JSON_START = re.compile(r"""[\s\[]*\{\s*("[^"\n]*"|'[^'\n]*')\s*:""")
+_BETWEEN_RECORDS = re.compile(r"[\s\ufeff,\[\]]*")  # Files that were joined with `cat` keep their byte order marks.
+_SURROGATE_ESCAPE = re.compile(r"(?i)\\ud[89a-f]")
+_DELIMITERS = ",\t;|"
+_JSON_ADVICE = 'A JSON file holds objects such as {"text": "..."}, one on each line or all in one array.'
+
+Placed = tuple[str, Fields]  # Where a record stands, as in `chats.jsonl, line 7`, and what it holds.
+
+
+class Kind(enum.Enum):
+    TEXT = "running text"
+    JSON = "JSON"
+    CSV = "CSV"
+    TABLE = "Parquet or Arrow"
+
+
+def kind_of(path: Path, encoding: str) -> Kind:
+    """A file is running text only if neither its name nor its first lines say that it holds records."""
+    with contextlib.suppress(OSError), path.open("rb") as file:  # Reading it as text explains the error.
+        if file.read(8).startswith(_TABLE_SIGNATURES):
+            return Kind.TABLE
+    start = next(read_blocks(path, encoding), "")
+    lines = [line for line in start.split("\n", 100)[:100] if line.strip()]
+    if not lines:
+        return Kind.TEXT
+    objects = sum(bool(_JSON_START.match(line)) for line in lines)
+    if _JSON_START.match(start) or objects > len(lines) / 2 or _JSON_NAME.search(path.name):
+        return Kind.JSON
+    names = _names(lines[0].split(_delimiter(lines[0])))
+    if _CSV_NAME.search(path.name) or (len(names) > 1 and is_header(names)):
+        return Kind.CSV
+    return Kind.TEXT
+
+
+def read_records(path: Path, kind: Kind, encoding: str, progress: Progress) -> Iterator[Placed]:
+    if kind is Kind.TABLE:
+        with needing_the_extra("Parquet and Arrow files"):
+            from ..huggingface.tables import read_table
+        return read_table(path, progress)
+    blocks = read_blocks(path, encoding, progress)
+    return _read_json(path, blocks) if kind is Kind.JSON else _read_csv(path, blocks)
+
+
+@contextlib.contextmanager
+def blamed_on(place: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from error
+
+
+def _read_json(path: Path, blocks: Iterator[str]) -> Iterator[Placed]:
+    """The objects in a file, whether lines or an array's commas separate them. It holds only a block and a record."""
+    text, start = "", 0
+    line, count, open_arrays = 1, 0, 0
+    while True:
+        gap = _BETWEEN_RECORDS.match(text, start)
+        assert gap
+        start = gap.end()
+        line += gap[0].count("\n")
+        open_arrays += gap[0].count("[") - gap[0].count("]")
+        place = f"{path}, line {line}" + (f", record {count + 1}" if open_arrays else "")
+        try:
+            with blamed_on(place):
+                fields, end = _parse_object(text, start)
+        except json.JSONDecodeError as error:
+            may_go_on = "\n" not in text[error.pos :]
+            if may_go_on and (more := _read_more(blocks, len(text) - start, place)):
+                text, start = text[start:] + more, 0
+                continue
+            if start == len(text) and not open_arrays:
+                return
+            cause = error.msg.removesuffix(" at") if start < len(text) else "the brackets of its array don't match"
+            near = text[max(start, error.pos - 20) : error.pos + 20]
+            raise UserError(f"{place}: This is not JSON ({cause}, near {near!r}). {_JSON_ADVICE}") from error
+        yield place, fields
+        line += text.count("\n", start, end)
+        start, count = end, count + 1
+
+
+def _read_more(blocks: Iterator[str], held: int, place: str) -> str:
+    """At least as much again as is held, so that a long record is parsed only a few times."""
+    if held > MAX_RECORD_CHARACTERS:
+        raise UserError(f"{place}: This record has over {MAX_RECORD_CHARACTERS:,} characters. {_JSON_ADVICE}")
+    more = ""
+    while len(more) <= held and (block := next(blocks, "")):
+        more += block
+    return more
+
+
+def _unique_fields(pairs: list[tuple[str, Any]]) -> Fields:
+    fields = {}
+    for name, value in pairs:
+        if name in fields:
+            raise UserError(f"The field {name!r} appears twice. Keep one.")
+        fields[name] = value
+    return fields
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique_fields)
+
+
+def _parse_object(text: str, start: int) -> tuple[Fields, int]:
+    """The object at `start`, and where it ends."""
+    try:
+        fields, end = _DECODER.raw_decode(text, start)
+        if _SURROGATE_ESCAPE.search(text, start, end):
+            json.dumps(fields, ensure_ascii=False).encode()
+    except json.JSONDecodeError:
+        raise
+    except UnicodeEncodeError as error:
+        raise UserError(f"{error.object[error.start]!a} is half of a character. Complete it or remove it.") from error
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"This is not JSON that can be read ({error}). {_JSON_ADVICE}") from error
+    if not isinstance(fields, dict):
+        raise UserError(f"This is {shown(fields)}, not an object. {_JSON_ADVICE}")
+    return fields, end
+
+
+def _read_csv(path: Path, blocks: Iterator[str]) -> Iterator[Placed]:
+    """Every cell is text, exactly as it stands. An empty one counts as absent."""
+    header: list[str] = []
+    for place, cells in _csv_rows(path, blocks):
+        with blamed_on(place):
+            if not header:
+                header = _names(cells)
+                _unique_fields([(name, None) for name in header if name])
+            elif _names(cells) != header:  # Files that were joined repeat it.
+                yield place, _csv_fields(header, cells)
+
+
+def _csv_rows(path: Path, blocks: Iterator[str]) -> Iterator[tuple[str, list[str]]]:
+    start = next(blocks, "")
+    first_line = start.lstrip().partition("\n")[0]
+    delimiter = _delimiter(first_line)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
+    lines = _lines(itertools.chain([start], blocks))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=f"{delimiter} " in first_line, strict=True)
+    line = 1
+    try:
+        for cells in reader:
+            if "".join(cells).strip() and (line, cells[0]) != (1, "sep="):  # Excel's hint at the delimiter
+                yield f"{path}, line {line}", cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {line}: This is not CSV ({error}). Close each quoted cell, and double the quotes inside it."
+        ) from error
+
+
+def _csv_fields(header: list[str], cells: list[str]) -> Fields:
+    named = max((number for number, name in enumerate(header, 1) if name), default=0)
+    if len(cells) < named or "".join(cells[named:]).strip():
+        raise UserError(
+            f"This row has {len(cells)} cells, and the first row names {named}. The first row must name the columns, "
+            "and a cell that holds the delimiter or a line break must be in quotes."
+        )
+    return {name: cell or None for name, cell in zip(header, cells, strict=False) if name}
+
+
+def _delimiter(header: str) -> str:
+    return max(_DELIMITERS, key=header.count)
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [cell.strip().strip('\ufeff"').lower() for cell in cells]
+
+
+def _lines(blocks: Iterable[str]) -> Iterator[str]:
+    unended = ""
+    for block in blocks:
+        *lines, unended = (unended + block).split("\n")
+        yield from (f"{line}\n" for line in lines)
+    yield unended

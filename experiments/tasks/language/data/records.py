@@ -1,0 +1,212 @@
+"""What a record means: a document, a completion or a conversation, in the forms that TRL and Axolotl document."""
+
+import json
+import math
+import re
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from ....errors import UserError
+from .messages import Conversation, Message, conversation, parsed, shown
+from .text import normalized
+
+Fields = dict[str, Any]
+
+_CONVERSATIONS = ("messages", "conversations", "conversation")
+# A request and its reply. `input` comes last: beside any of the others, it is their context.
+_REQUESTS = ("instruction", "prompt", "question", "input")
+_REPLIES = ("output", "completion", "response", "answer")
+_CONTEXTS = ("input", "context")
+_SYSTEM_PROMPTS = ("system", "system_prompt")
+_TURNS_AS_JSON = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
+
+
+class Segment(NamedTuple):
+    text: str
+    is_learned: bool
+
+
+# Segments are joined as they are, without a chat template. A document is one segment.
+Record = list[Segment] | Conversation
+
+
+class Reader:
+    """Interprets records, and notes which of their fields it had no use for."""
+
+    def __init__(self, text_field: str, prompt_field: str) -> None:
+        self._text_field, self._prompt_field = text_field, prompt_field
+        self.unused_fields: dict[str, None] = {}  # an ordered set
+
+    def read(self, fields: Fields) -> Record | None:
+        """None for a blank document."""
+        remaining = _Remaining(fields)
+        record = self._record(remaining)
+        self.unused_fields |= dict.fromkeys(remaining.names)
+        return record
+
+    def _record(self, fields: "_Remaining") -> Record | None:
+        request, reply = fields.first(_REQUESTS), fields.first(_REPLIES)
+        if self._prompt_field:
+            return _pair(fields, fields.required(self._prompt_field), fields.required(self._text_field))
+        if self._text_field:
+            name = fields.required(self._text_field)
+            if request and name in (*_REPLIES, "chosen") and not _has_a_request(fields.peek(name)):
+                return _pair(fields, request, name)  # A reply means nothing without its request.
+            return _single(fields, name)
+        if turns := fields.first(_CONVERSATIONS):
+            return _conversation(fields, _turns(fields.take(turns), turns))
+        if fields.first(["text"]):
+            if request and reply:
+                _check_text_is_the_pair(fields, request, reply)
+            return _single(fields, "text")
+        if request and reply:
+            return _pair(fields, request, reply)
+        if fields.first(["segments"]):
+            return _segments(fields.take("segments"))
+        raise _unknown_form(fields.names, request or reply)
+
+
+def is_header(names: Collection[str]) -> bool:
+    """Whether these are the fields of a known form of record."""
+    is_pair = any(name in names for name in _REQUESTS) and any(name in names for name in _REPLIES)
+    return is_pair or any(name in names for name in (*_CONVERSATIONS, "text"))
+
+
+class _Remaining:
+    """The fields of a record that have not been used yet. Tables fill absent fields with null, so those don't count."""
+
+    def __init__(self, fields: Fields) -> None:
+        self._fields = {name: value for name, value in fields.items() if value is not None}
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._fields)
+
+    def first(self, names: Collection[str]) -> str | None:
+        return next((name for name in names if name in self._fields), None)
+
+    def required(self, name: str) -> str:
+        found = self.first([name, name.lower()])  # A CSV file's names are in lower case.
+        if not found:
+            raise UserError(f"There is no {name!r} here. This record has: {', '.join(self.names) or 'nothing'}.")
+        return found
+
+    def peek(self, name: str) -> Any:
+        return self._fields.get(name)
+
+    def take(self, name: str) -> Any:
+        return self._fields.pop(name, None)
+
+
+def _unknown_form(names: list[str], half_a_pair: str | None) -> UserError:
+    present = f"This record has: {', '.join(names) or 'nothing'}."
+    if half_a_pair:
+        return UserError(
+            f"{half_a_pair!r} is one half of a request and its reply, and the other is missing or empty. {present} "
+            "If they have other names, set --config.prompt_field and --config.text_field to them."
+        )
+    return UserError(
+        f"There is no 'messages', 'conversations', 'text', or request and reply here. {present} For documents, set "
+        "--config.text_field to their field. For questions and answers, set it to the answer's, and "
+        "--config.prompt_field to the question's."
+    )
+
+
+def _single(fields: _Remaining, name: str) -> Record | None:
+    value = fields.take(name)
+    if _is_turns(value):
+        return _conversation(fields, _turns(value, name))
+    if not isinstance(value, str):
+        raise UserError(f"{name!r} is {shown(value)}. It must be a string, or a list of messages.")
+    return [Segment(normalized(value), True)] if value.strip() else None
+
+
+def _check_text_is_the_pair(fields: _Remaining, request: str, reply: str) -> None:
+    """Many data sets have a `text` that is their other fields, already laid out. Any other `text` is ambiguous."""
+    if not all(str(fields.peek(name)).strip() in str(fields.peek("text")) for name in (request, reply)):
+        raise UserError(
+            f"This record has a 'text', and also {request!r} and {reply!r}, which the text lacks. If it is their "
+            "context, rename it to 'context'. To learn it alone, pass --config.text_field=text."
+        )
+
+
+def _pair(fields: _Remaining, request_name: str, reply_name: str) -> Record:
+    if fields.peek("label") is False or fields.peek("label") in ("False", "false", "FALSE"):
+        raise UserError("Its 'label' is false, which marks a reply that should not be learned. Remove the record.")
+    request, reply = fields.take(request_name), fields.take(reply_name)
+    replies = _turns(reply, reply_name) if _is_turns(reply) else [_turn("assistant", _reply_text(reply, reply_name))]
+    if _is_turns(request):
+        return _conversation(fields, [*_not_learned(_turns(request, request_name)), *replies])
+    parts = [_text(request, request_name), *(_text(fields.take(name), name) for name in _CONTEXTS)]
+    question = "\n\n".join(part for part in parts if part.strip())
+    needs_a_template = _is_turns(reply) or fields.first([*_SYSTEM_PROMPTS, "history", "tools"])
+    if (request_name, reply_name) == ("prompt", "completion") and not needs_a_template:
+        return [Segment(normalized(question), False), Segment(normalized(replies[0]["content"]), True)]
+    if not question:
+        raise UserError(f"{request_name!r} is empty, so the reply answers nothing. Fill it in, or remove the record.")
+    return _conversation(fields, [*_history(fields.take("history")), _turn("user", question), *replies])
+
+
+def _conversation(fields: _Remaining, turns: list[Any]) -> Conversation:
+    systems = [_text(fields.take(name), name) for name in _SYSTEM_PROMPTS]
+    variables = parsed(fields.take("chat_template_kwargs") or {}, "chat_template_kwargs", dict)
+    for name, older_name in (("tools", "functions"), ("documents", "documents")):
+        if given := fields.take(name) or fields.take(older_name):
+            variables[name] = [parsed(each, f"An entry of {name}", dict) for each in parsed(given, name, list)]
+    return conversation(turns, "\n\n".join(filter(str.strip, systems)), variables)
+
+
+def _history(pairs: Any) -> list[Message]:
+    """Alpaca's earlier turns, as pairs of a request and its reply."""
+    turns = []
+    for pair in parsed(pairs or [], "history", list):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise UserError(f"history has {shown(pair)}. Each entry must be a list of a request and its reply.")
+        turns += [_turn("user", pair[0]), _turn("assistant", pair[1])]
+    return turns
+
+
+def _segments(given: Any) -> list[Segment]:
+    segments = []
+    for each in parsed(given, "segments", list):
+        if not (isinstance(each, dict) and isinstance(each.get("text"), str) and each.get("label") in (True, False)):
+            raise UserError(f'{shown(each)} is not a segment, such as {{"label": true, "text": "..."}}.')
+        segments.append(Segment(normalized(each["text"]), bool(each["label"])))
+    if not any(segment.is_learned and segment.text for segment in segments):
+        raise UserError("No segment has the label true, so there is nothing to learn. Remove the record.")
+    return segments
+
+
+def _is_turns(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and bool(_TURNS_AS_JSON.match(value)))
+
+
+def _has_a_request(value: Any) -> bool:
+    return _is_turns(value) and len(_turns(value, "The reply")) > 1
+
+
+def _turns(value: Any, name: str) -> list[Any]:
+    return parsed(value, name, list)
+
+
+def _not_learned(turns: list[Any]) -> list[Any]:
+    return [turn | {"weight": 0, "train": None} if isinstance(turn, dict) else turn for turn in turns]
+
+
+def _turn(role: str, content: Any) -> Message:
+    return {"role": role, "content": content}
+
+
+def _text(value: Any, name: str) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    if type(value) not in (int, float) or not math.isfinite(value):
+        raise UserError(f"{name!r} is {shown(value)}. It must be text.")
+    return json.dumps(value)
+
+
+def _reply_text(value: Any, name: str) -> str:
+    text = _text(value, name)
+    if not text.strip():
+        raise UserError(f"{name!r} is empty, which would teach the model to say nothing. Remove the record.")
+    return text

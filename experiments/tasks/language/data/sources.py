@@ -1,0 +1,129 @@
+"""Finds the files of a data set: one file, a folder, a pattern, or a name on the Hugging Face Hub."""
+
+import glob
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from ....data.download import download
+from ....errors import Missing, UserError
+from ....training.devices import say
+from ..extra import needing_the_extra
+
+TFDS_NAME = "tiny_shakespeare"
+
+_HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)((:(?P<subset>[^:]+))?:(?P<split>[^:]+))?")
+_DATA_SUFFIX = re.compile(r"(?i)\.(txt|md|jsonl?|ndjson|csv|tsv|parquet|arrow|gz)$")
+# What lies beside the data in a repository, or in a folder that `datasets` saved.
+_NOT_DATA = re.compile(r"(?i)(readme|licen[cs]e)(\..*)?|(dataset_infos?|dataset_dict|state)\.json|_success")
+_SPLIT_WORDS = {
+    "train": {"train", "training"},
+    "validation": {"validation", "valid", "val", "dev", "eval", "evaluation"},
+    "test": {"test", "testing"},
+}
+
+
+class Splits(NamedTuple):
+    train: list[Path]
+    validation: list[Path]  # Empty unless the data set has a split for it.
+
+
+def training_files(dataset: str) -> Splits:
+    parts = _parts(dataset)
+    train = _choose(dataset, parts, "train")
+    held_out = [name for name in _named(parts, "validation") or _named(parts, "test") if name != train]
+    _say_left_out(dataset, parts, used=[train, *held_out[:1]])
+    return Splits(parts[train], parts[held_out[0]] if held_out else [])
+
+
+def held_out_files(dataset: str, *preferred: str) -> list[Path]:
+    """All of a data set that has no splits, and otherwise the first of the `preferred` splits that it has."""
+    parts = _parts(dataset)
+    chosen = _choose(dataset, parts, *preferred)
+    _say_left_out(dataset, parts, used=[chosen])
+    return parts[chosen]
+
+
+def _choose(dataset: str, parts: dict[str, list[Path]], *preferred: str) -> str:
+    if len(parts) == 1:
+        return next(iter(parts))
+    for split in preferred:
+        if len(names := _named(parts, split)) == 1:
+            return names[0]
+    raise UserError(
+        f"{dataset} has the splits {', '.join(parts)}, and none is clearly the one for {preferred[0]}. "
+        "Choose files with a pattern, or a split on the Hub with OWNER/NAME:SPLIT."
+    )
+
+
+def _named(parts: dict[str, list[Path]], split: str) -> list[str]:
+    return [split] if split in parts else [name for name in parts if _split_of(name) == split]
+
+
+def _say_left_out(dataset: str, parts: dict[str, list[Path]], used: list[str]) -> None:
+    if len(parts) > 1:
+        left_out = [name for name in parts if name not in used]
+        ending = f", and leaving out {', '.join(left_out)}." if left_out else "."
+        say(f"{dataset} has splits. Using {' and '.join(used)}{ending}")
+
+
+def _parts(dataset: str) -> dict[str, list[Path]]:
+    """The files of each split, by its name."""
+    path = Path(dataset).expanduser()
+    if path.is_file():
+        return {"train": [path]}
+    if dataset == TFDS_NAME:
+        files = download(TFDS_NAME, advice="Pass --config.dataset=FILE to train on a text file instead.")
+        return {"train": [files["input.txt"]]}
+    if path.is_dir():
+        return _by_split(dataset, _matches(f"{glob.escape(str(path))}/**"))
+    if path.exists():
+        raise UserError(f"The dataset {dataset!r} is not a regular file. Save it to one, as it is read more than once.")
+    if matches := _matches(str(path)):
+        return _by_split(dataset, matches)
+    hub_name = _HUB_NAME.fullmatch(dataset)
+    if hub_name and not _DATA_SUFFIX.search(dataset) and not Path(path.parts[0]).is_dir():
+        with needing_the_extra("Data sets on the Hub"):
+            from ..huggingface.tables import download_splits
+        return download_splits(**hub_name.groupdict())
+    raise Missing(
+        f"The dataset {dataset!r} does not exist. Pass a file, a folder, a pattern in quotes, a Hub name such as "
+        f"OWNER/NAME, or {TFDS_NAME}."
+    )
+
+
+def _matches(pattern: str) -> list[Path]:
+    """Files in order of their names, without hidden ones. A file that links lead to by several ways counts once."""
+    found: dict[Path, Path] = {}
+    for path in sorted(map(Path, glob.glob(pattern, recursive=True))):
+        if path.is_file() and not _NOT_DATA.fullmatch(path.name):
+            found.setdefault(path.resolve(), path)
+    return list(found.values())
+
+
+def _by_split(dataset: str, paths: list[Path]) -> dict[str, list[Path]]:
+    """Names mark splits only where some say `train` and some name a held-out split. A word alone may be chance."""
+    if not paths:
+        raise Missing(f"The folder {dataset} holds no data files.")
+    shared_folder = Path(os.path.commonpath([path.parent.absolute() for path in paths]))
+    parts: dict[str, list[Path]] = {}
+    for path in paths:
+        name = path.absolute().relative_to(shared_folder).as_posix()
+        parts.setdefault(_split_of(name) or name, []).append(path)
+    if "train" not in parts or not parts.keys() & {"validation", "test"}:
+        return {"train": paths}
+    if unnamed := [name for name in parts if name not in _SPLIT_WORDS]:
+        raise UserError(
+            f"Some files in {dataset} are named for training and some for testing, but {unnamed[0]} is named for "
+            "neither. Move it, or choose the files with patterns in dataset and validation_dataset."
+        )
+    return parts
+
+
+def _split_of(name: str) -> str | None:
+    for word in re.findall("[a-z]+", name.lower()):
+        for split, words in _SPLIT_WORDS.items():
+            if word in words:
+                return split
+    return None

@@ -1,0 +1,106 @@
+"""Each form of record, as `--preview` shows it."""
+
+import json
+
+import pytest
+
+from scaled_training.experiments import UserError
+
+
+def turn(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+Q, A = turn("user", "Q"), turn("assistant", "A")
+CHAT = "u:Q$\na:«A$»"
+ALPACA = {"instruction": "Q", "input": "", "output": "A"}
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"messages": [Q, A], "text": "unused"}, CHAT),
+        ({"messages": json.dumps([Q, A])}, CHAT),
+        ({"messages": [Q, turn("assistant", [{"type": "text", "text": "A"}], tool_calls=None)], "text": None}, CHAT),
+        ({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}, CHAT),
+        (ALPACA, CHAT),
+        (ALPACA | {"input": "I", "system": "S", "history": [["q", "a"]]}, "s:S$\nu:q$\na:«a$»\nu:Q\n\nI$\na:«A$»"),
+        (ALPACA | {"text": "Ask Q. Say A."}, "A«sk Q. Say A.$»"),
+        ({"instruction": "Q", "context": "C", "response": 4}, "u:Q\n\nC$\na:«4$»"),
+        ({"prompt": "Q:", "completion": " A"}, "Q:« A$»"),
+        ({"prompt": [Q, A, Q], "completion": [A]}, "u:Q$\na:A$\nu:Q$\na:«A$»"),
+        ({"segments": [{"label": False, "text": "Q"}, {"label": True, "text": "A"}]}, "Q«A$»"),
+        ({"system": "S", "messages": [Q, A]}, f"s:S$\n{CHAT}"),
+        ({"system": "S", "messages": [turn("system", "T"), Q, A]}, f"s:S\n\nT$\n{CHAT}"),
+        ({"messages": [turn("developer", "S"), Q, A]}, f"s:S$\n{CHAT}"),
+        ({"messages": [Q, A | {"train": False}, Q, A]}, f"u:Q$\na:A$\n{CHAT}"),
+        ({"messages": [Q, A | {"weight": 0}, Q, A, Q]}, f"u:Q$\na:A$\n{CHAT}"),
+    ],
+)
+def test_all_of_a_record_reaches_the_model(preview, record, expected):
+    assert preview([record]) == [expected]
+
+
+def test_fields_can_be_named_but_a_reply_keeps_its_question(preview, capsys):
+    record = {"text": "tu", "body": "bc", "messages": [Q, A], "chosen": [Q, A, Q, A], "q": "Q", "a": "A"}
+    assert preview([record], text_field="body") == ["b«c$»"]
+    assert "doesn't see these fields" in capsys.readouterr().out
+    assert preview([record], text_field="chosen") == [f"{CHAT}\n{CHAT}"]
+    assert preview([record], text_field="a", prompt_field="q") == [CHAT]
+    assert preview([ALPACA], text_field="output") == [CHAT]
+    assert preview([{"prompt": [Q], "chosen": [A], "rejected": [A]}], text_field="chosen") == [CHAT]
+
+
+@pytest.mark.parametrize("text", ["hi", "<s>hi", "hi<|endoftext|>", "<s>hi<|endoftext|>"])
+def test_a_document_has_one_start_and_one_end_token(llama, preview, text):
+    llama.added = [("<s>", True)]
+    llama.start_with("<s>", 264)
+    assert preview([{"text": text}, {"prompt": text[:-1], "completion": text[-1]}])[0] == "<s>«hi$»"
+    assert preview([{"text": "hi<|endoftext|>\n"}]) == ["<s>«hi$\n»"]
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"body": "a"}, "has: body.*text_field"),
+        ({"text": None}, "no 'messages'"),
+        ({"text": 5}, "'text' is 5"),
+        ({"instruction": "Q"}, "one half of a request"),
+        (ALPACA | {"output": " "}, "teach the model to say nothing"),
+        (ALPACA | {"text": "A passage."}, "which the text lacks"),
+        ({"prompt": "Q", "completion": "A", "label": False}, "should not be learned"),
+        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "one half of a request"),
+        ({"messages": "hello"}, "must be a list"),
+        ({"messages": [{"text": "a"}]}, "is not a message"),
+        ({"messages": [turn("Assistant", "a")]}, "Did you mean assistant"),
+        ({"messages": [turn("assistant", [{"type": "image"}])]}, "must be text"),
+        ({"messages": [Q, turn("assistant", None)]}, "must be text"),
+        ({"messages": [Q, A | {"weight": 0.5}]}, "weight 0.5"),
+        ({"messages": [Q | {"train": True}, A]}, "only the assistant's"),
+        ({"messages": [Q, A | {"train_detail": [{"begin_offset": 0}]}]}, "learned whole"),
+        ({"messages": [Q, A | {"tool_calls": [{"name": "f", "arguments": "{"}]}]}, "must be an object"),
+        ({"messages": [Q]}, "no assistant's turn"),
+    ],
+)
+def test_a_record_that_would_lose_something_is_refused_by_its_line(preview, record, message):
+    with pytest.raises(UserError, match=f"data.jsonl, line 2: .*{message}"):
+        preview([ALPACA, record])
+
+
+def test_bad_records_are_skipped_on_request_and_counted(llama, preview, capsys):
+    records = [{"body": "a"}, ALPACA, {"messages": [Q, A], "tools": [{"name": "f"}]}]
+    assert preview(records, skip_bad_records=True) == [CHAT]
+    assert "Skipped 2 of the records" in capsys.readouterr().out
+    del llama.settings["chat_template"]
+    with pytest.raises(UserError, match="need a chat template"):
+        preview([{"text": "ab"}, ALPACA], skip_bad_records=True)
+
+
+def test_the_command_line_previews_without_weights_or_a_workdir(llama, lines_file, command_line):
+    flags = ["--config", "finetune_llama", f"--config.pretrained={llama.write()}"]
+    (llama.folder / "model.safetensors").unlink()
+    dataset = lines_file([ALPACA, ALPACA, {"never": "read"}])
+    status, printed, _ = command_line(*flags, f"--config.dataset={dataset}", "--preview", 2)
+    example = "u:Q<|endoftext|>\na:«A<|endoftext|>»"
+    assert (status, printed) == (0, f"--- Example 1: 9 tokens\n{example}\n--- Example 2: 9 tokens\n{example}\n")
+    assert command_line(*flags, "--preview", 0)[0] == command_line("--config", "default", "--preview", 1)[0] == 2
