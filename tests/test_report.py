@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.experimental import pallas as pl
 from PIL import Image
 
 import scaled_training as st
@@ -66,10 +67,11 @@ def test_a_healthy_model_has_a_row_per_layer_and_direction_and_no_flag(tmp_path)
     apply, params = linen_model(1.0)
     report = st.report(jax.grad(lambda params: jnp.sum(apply(params, X) ** 2)), policy="fp8")(params)
     formats = {(row["layer"], row["direction"]): row["format"] for row in report.rows}
-    for layer in ("first", "second", "third"):
+    for layer in ("first", "second"):
         assert (formats[layer, "forward"], formats[layer, "backward"]) == ("e4m3", "e4m3 e5m2")
+    assert formats["third", "forward"] == formats["third", "backward"] == "bfloat16"
     assert (report.flagged_layers, report.without_rule, report.first_non_finite) == ([], [], None)
-    assert report.measured_rescales >= 9
+    assert report.measured_rescales >= 6
     assert json.loads(json.dumps(report.to_dict(), allow_nan=False))["rows"] == report.rows
     report.plot(tmp_path / "ranges.png")
     with Image.open(tmp_path / "ranges.png") as image:
@@ -126,3 +128,18 @@ def test_a_training_step_holds_nothing_of_it():
     assert not [equation for equation in equations(jaxpr.jaxpr) if "callback" in equation.primitive.name]
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(st.report(apply))(params, X)
+
+
+def test_the_verdict_says_how_much_matmul_work_is_narrow():
+    def kernel(x, w, out):
+        out[...] = x[...] @ w[...]
+
+    def model(x, w):
+        rows = pl.BlockSpec((4, 16), lambda i: (i, 0))
+        specs = {"in_specs": [rows, pl.BlockSpec((16, 16), lambda i: (0, 0))], "out_specs": rows}
+        experts = pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), grid=(3,), interpret=True, **specs)
+        return experts(x, w), x[:4] @ w
+
+    report = st.report(model, policy="fp8")(normal(0, 12, 16), normal(1, 16, 16))
+    assert report.narrow_share == 0.25
+    assert "25% of the matmul work is narrow" in report.verdict and "pallas_call at test_report.py" in report.verdict

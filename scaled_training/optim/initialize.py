@@ -19,8 +19,8 @@ from ..core.policy import Policy
 from ..core.scaled_array import ScaledArray, is_scaled
 from ..core.sharding import leaf_sharding, mesh_sharding
 from ..core.tracing import markers
-from ..transform.label.flow import keeps_values
 from ..transform.program import Node
+from ..transform.registry import Trait
 from ..transform.trace import flatten
 from .inspection import least_bits
 from .moments import Slot, map_state
@@ -109,7 +109,7 @@ def _zero_outputs(jaxpr: Any) -> list[bool]:
     program = flatten(jaxpr)
     zeros: set[Node] = set()
     for step in program.steps:
-        if keeps_values(step) and step.name != "gather" and (step.inputs[0] in zeros or step.inputs[0].is_zero):
+        if step.keeps_values and not step.has(Trait.LOOKS_UP) and (step.inputs[0] in zeros or step.inputs[0].is_zero):
             zeros.update(step.outputs)
     return [node in zeros for node in program.outputs]
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from ..transform.label.flow import Flow, is_move
+from ..transform.flow import Flow
 from ..transform.program import Node, Program, Step
-from ..transform.registry import SUMS
+from ..transform.registry import Trait
 from ..transform.trace import flatten
 from .moments import Slot
 
@@ -25,7 +25,7 @@ def looks_for_non_finite(update: Callable[[], Any]) -> bool:
     """Whether it tests for NaN or infinity, as `optax.zero_nans` and `optax.apply_if_finite` do."""
     program = _traced(update)
     return program is not None and any(
-        step.name == "is_finite" or (step.name in ("ne", "eq") and step.inputs[0] is step.inputs[1])
+        step.has(Trait.FINDS_NON_FINITE) or (step.has(Trait.EQUALS) and step.inputs[0] is step.inputs[1])
         for step in program.all_steps()
     )
 
@@ -40,10 +40,10 @@ def least_bits(update: Callable[..., Any], params: Any, state: Any, slots: Seque
     bits = [0] * len(slots)
     if program is None or len(program.outputs) != len(slots):
         return bits
-    flow, old = Flow(program), program.inputs
+    flow, old = Flow.of(program), program.inputs
     for index, slot in enumerate(slots):
         if slot.order is not None:
-            sources = flow.upstream([program.outputs[index]], lambda *_: True)
+            sources = flow.upstream([program.outputs[index]])
             path = flow.downstream([old[index]], lambda step, _: not sources.isdisjoint(step.outputs))  # noqa: B023
             if not _is_decay(flow, path, old[index]):
                 bits[index] = 32
@@ -61,10 +61,12 @@ def _is_decay(flow: Flow, path: set[Node], old: Node) -> bool:
         others = [x for x in step.inputs if x not in path]
         return (
             others[0]
-            if len(others) == 1 and (step.name == "mul" or (step.name == "div" and step.inputs[0] in path))
+            if len(others) == 1 and (step.has(Trait.MULTIPLIES) or (step.has(Trait.DIVIDES) and step.inputs[0] in path))
             else None
         )
 
     factors = [node for node in map(factor, steps) if node is not None]
-    is_linear = all(factor(step) or is_move(step) or step.name in (*SUMS, "neg", "select_n") for step in steps)
-    return is_linear and (not steps or any(not (x.is_literal and x.constant == 1) for x in factors))
+    is_linear = all(
+        factor(step) or step.is_move or step.has(Trait.ADDS | Trait.NEGATES | Trait.CHOOSES) for step in steps
+    )
+    return is_linear and (not steps or any(x.literal != 1 for x in factors))

@@ -16,9 +16,9 @@ from ..core.numerics.noise import noise_bits
 from ..core.xla.mesh import unsharded
 from ..transform.label import Labels
 from ..transform.plan import Plan
-from ..transform.plan.formats import Choice
-from ..transform.registry import Family, family_of
-from .emulation import rounds
+from ..transform.program import Scan, Step
+from ..transform.registry import Family, Trait
+from .emulation import rounded_to
 from .statistics import reduce_together
 
 # By the least mantissa bits that it takes: the error that one rounding may explain, and that any number may.
@@ -85,21 +85,24 @@ class Limits:
     def of(cls, plan: Plan, labels: Labels, stored: Iterable[Format] = ()) -> Limits:
         """Rounding errors add up as the root of their number. At a kink, such as ReLU's, one flips a whole gradient."""
         steps = list(plan.program.all_steps())
-        narrow = [step for step in steps if rounds(step)]
-        formats = [
-            f for s in narrow for f in ((s.choice.lhs, s.choice.rhs) if isinstance(s.choice, Choice) else [s.choice])
-        ]
-        casts = [x.aval.dtype for step in steps for x in step.outputs if x.has_type(jnp.floating)]
-        bits = min(
-            [f.grid.mantissa_bits for f in (*formats, *stored)] + [jnp.finfo(t).nmant for t in set(casts)] + [23]
-        )
+        narrow = [step for step in steps if rounded_to(step)]
+        formats = [*(format for step in narrow for format in rounded_to(step)), *stored]
+        casts = {x.dtype for step in steps for x in step.outputs if x.has_type(jnp.floating)}
+        bits = min([f.grid.mantissa_bits for f in formats] + [jnp.finfo(dtype).nmant for dtype in casts] + [23])
         one, most = next(limits for least, limits in _EXPLAINED.items() if bits >= least)
-        comparisons = [s for s in labels.flow.steps if family_of(s) in (Family.COMPARES, Family.RANKS)]
-        has_kinks = any(s.name not in ("is_finite", "ne") and s.inputs[0].has_type(jnp.floating) for s in comparisons)
-        repeats = max([step.params["length"] for step in steps if step.name == "scan"], default=1)
+        has_kinks = any(map(_is_kink, labels.flow.steps))
+        repeats = max([step.length for step in steps if isinstance(step, Scan)], default=1)
         counts = sum(not step.place.is_backward for step in narrow), len(narrow)
         forward, gradient = (min(most, one * math.sqrt(max(count * repeats, 1))) for count in counts)
         return cls(forward, most if has_kinks else gradient, int(bits))
 
     def of_leaves(self, errors: Errors) -> np.ndarray:
         return np.maximum(2 * np.where(errors.is_gradient, self.gradient, self.forward), _LEAST_LEAF_LIMIT)
+
+
+def _is_kink(step: Step) -> bool:
+    """A comparison of floats, other than a test for NaN or infinity."""
+    if step.family not in (Family.COMPARES, Family.RANKS) or step.has(Trait.FINDS_NON_FINITE):
+        return False
+    tests_for_nan = step.has(Trait.EQUALS) and step.inputs[0] is step.inputs[1]
+    return step.inputs[0].has_type(jnp.floating) and not tests_for_nan

@@ -14,6 +14,7 @@ from .rows import rows_of
 from .search import Judge
 from .tabulate import Report
 from .trials import Programs, Trials, split
+from .work import Work
 
 
 def report(fn: Callable[..., Any], policy: PolicyLike | None = None, *, search: bool = True) -> Callable[..., Report]:
@@ -52,6 +53,7 @@ def report(fn: Callable[..., Any], policy: PolicyLike | None = None, *, search: 
             Judge(trials).findings(rows, search),
             seen.without_rule,
             seen.measurements,
+            Work.of(seen.plan.program),
             finder.found[min(finder.found)] if finder.found else None,
         )
 

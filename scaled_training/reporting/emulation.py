@@ -15,21 +15,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
-from ..core.formats import FLOAT32, Format
+from ..core.formats import Format
 from ..core.numerics import noise, products, scaling
 from ..core.storage import is_float
 from ..core.xla import scheduling
-from ..transform.emit import run
-from ..transform.emit.calls import CALLS
-from ..transform.emit.operation import Op, Value
+from ..transform.emit.calls import CALL_RULES
+from ..transform.emit.interpreter import Interpreter
+from ..transform.emit.op import Op
 from ..transform.emit.products import multiply
+from ..transform.emit.value import Value
 from ..transform.label import Labels
 from ..transform.observer import Observer
 from ..transform.plan import Plan
-from ..transform.plan.draft import KEEP, MEASURE, ROUND
-from ..transform.plan.formats import Choice
-from ..transform.program import Node, Program, Step
-from ..transform.registry import Family, family_of
+from ..transform.plan.steps import Keep, Measure, Product, Purpose, Round
+from ..transform.program import Call, Node, Program, Step
+from ..transform.registry import Family, Trait
 from .naming import Layer, source_line
 
 _TYPE_PARAMS = ("new_dtype", "dtype", "preferred_element_type")
@@ -50,19 +50,16 @@ def _is_narrow(dtype: Any) -> bool:
     return dtype is not None and jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4
 
 
-def _type(node: Node) -> Any:
-    return getattr(node.aval, "dtype", None)
-
-
 def cast_of(step: Step) -> Cast | None:
-    types = [] if step.programs or step.name == KEEP else [_type(x) for x in step.outputs if _is_narrow(_type(x))]
+    types = [] if isinstance(step, Call | Keep) else [x.dtype for x in step.outputs if _is_narrow(x.dtype)]
     return Cast(source_line(step), types[0].name) if types else None
 
 
-def rounds(step: Step) -> bool:
-    """Whether the policy loses precision here. An operand's rounding counts with its product."""
-    is_narrow_product = isinstance(step.choice, Choice) and step.choice.lhs != FLOAT32
-    return is_narrow_product or (step.name == ROUND and step.params["role"] != "operand")
+def rounded_to(step: Step) -> tuple[Format, ...]:
+    """The formats in which the policy loses precision here, if any. An operand's rounding counts with its product."""
+    if isinstance(step, Product) and step.is_narrow:
+        return step.formats
+    return (step.format,) if isinstance(step, Round) and step.purpose is Purpose.ACTIVATION else ()
 
 
 def _widened(value: Value) -> Value:
@@ -70,19 +67,19 @@ def _widened(value: Value) -> Value:
     return Value(jnp.asarray(x, jnp.float32) if _is_narrow(getattr(x, "dtype", None)) else x)
 
 
-def _in_float32(op: Op, values: Sequence[Value]) -> list[Any]:
+def _in_float32(op: Op[Any], values: Sequence[Value]) -> list[Any]:
     """The step without its narrow types, if its primitive takes any float type."""
     step, arrays = op.step, [_widened(value).data for value in values]
-    if step.name == "reduce_precision" and _is_narrow(_type(step.outputs[0])):
+    if step.has(Trait.CASTS) and _is_narrow(step.result.dtype) and step.result.dtype == step.inputs[0].dtype:
         return arrays
-    is_typed = step.name in ("bitcast_convert_type", "nextafter") or any(True for _ in jaxprs_in_params(step.params))
-    if is_typed or family_of(step) in (None, Family.CUSTOM, Family.WIDE):
-        pairs = zip(arrays, map(_type, step.inputs), strict=True)
-        return [_widened(Value(y)).data for y in op.bind(*(x.astype(t) if _is_narrow(t) else x for x, t in pairs))]
+    has_jaxprs = any(True for _ in jaxprs_in_params(step.params))
+    if has_jaxprs or step.has(Trait.READS_BITS) or step.family in (None, Family.CUSTOM, Family.WIDE):
+        typed = [x.astype(n.dtype) if _is_narrow(n.dtype) else x for x, n in zip(arrays, step.inputs, strict=True)]
+        return [_widened(Value(result)).data for result in op.bind(*typed)]
     changes: dict[str, Any] = {key: np.dtype(np.float32) for key in _TYPE_PARAMS if _is_narrow(step.params.get(key))}
-    return op.bind(
-        *arrays, **changes, **({"precision": products.HIGHEST} if family_of(step) is Family.BILINEAR else {})
-    )
+    if step.family is Family.BILINEAR:
+        changes["precision"] = products.HIGHEST
+    return op.bind(*arrays, **changes)
 
 
 def _rounded(x: Value, format: Format) -> Value:
@@ -92,36 +89,49 @@ def _rounded(x: Value, format: Format) -> Value:
     return Value(scheduling.kept_rounded(scaling.quantize(x.float32, format, *scales)), tuple(scales))
 
 
-def _emulate(switch: Callable[[Suspect | None], Any], layer: Any, op: Op, *values: Value) -> list[Value]:
+def _as_planned(op: Op[Any], values: Sequence[Value], exact: jax.Array) -> Value:
+    """What a step that rounds gives."""
     step = op.step
-    if step.programs:
+    if isinstance(step, Round):
+        return _rounded(values[0], step.format)
+    in_float32 = dataclasses.replace(op, step=step.replace(outputs=[Node(jax.typeof(exact))]))
+    (result,) = multiply(in_float32, *map(_rounded, values, step.formats), *values[2:])
+    return result
+
+
+def _emulate(switch: Callable[[Suspect | None], Any], layer: Any, op: Op[Any], *values: Value) -> list[Value]:
+    step = op.step
+    if isinstance(step, Call):
         inner = dataclasses.replace(op, run=lambda *args: list(map(_widened, op.run(*args))))
-        return CALLS[step.name](inner, *(x if x.scales else _widened(x) for x in values))
-    if step.name in (KEEP, MEASURE):
-        return list(values) if step.name == KEEP else [Value(np.float32(1))]
-    results = [_widened(values[0]).data] if step.name == ROUND else _in_float32(op, values)
-    if rounds(step):
-        if step.name == ROUND:
-            narrow = _rounded(values[0], step.choice)
-        else:
-            wide = dataclasses.replace(op, step=step.replace(outputs=[Node(jax.typeof(results[0]))]))
-            (narrow,) = multiply(wide, *map(_rounded, values, (step.choice.lhs, step.choice.rhs)), *values[2:])
-        results = [jnp.where(switch(layer(step)), narrow.wide, results[0])]
+        return CALL_RULES[type(step)](inner, *(x if x.scales else _widened(x) for x in values))
+    if isinstance(step, Keep):
+        return list(values)
+    if isinstance(step, Measure):
+        return [Value(np.ones(step.result.shape, np.float32))]
+    results = [_widened(values[0]).data] if isinstance(step, Round) else _in_float32(op, values)
+    if rounded_to(step):
+        results = [jnp.where(switch(layer(step)), _as_planned(op, values, results[0]).wide, results[0])]
     if layer is not None and (cast := cast_of(step)):
-        results = [
-            jnp.where(switch(cast), scheduling.kept_rounded(x.astype(t)).astype(x.dtype), x) if _is_narrow(t) else x
-            for x, t in zip(results, map(_type, step.outputs), strict=True)
-        ]
+        results = [_cast_if(switch(cast), x, node.dtype) for x, node in zip(results, step.outputs, strict=True)]
     return list(map(Value, results))
 
 
-def _outputs(program: Program, inputs: Sequence[Value], switch: Any = None, layer: Any = None) -> list[Any]:
+def _cast_if(is_on: jax.Array, x: jax.Array, dtype: Any) -> jax.Array:
+    return jnp.where(is_on, scheduling.kept_rounded(x.astype(dtype)).astype(x.dtype), x) if _is_narrow(dtype) else x
+
+
+def _outputs(
+    program: Program, inputs: Sequence[Value], constants: Mapping[Node, Any], switch: Any = None, layer: Any = None
+) -> list[Any]:
     rule = functools.partial(_emulate, switch, layer)
-    results = run(lambda _: rule, Observer(), program, dict(zip(program.inputs, inputs, strict=True)))
+    interpreter = Interpreter(lambda _: rule, Observer(), constants)
+    results = interpreter.run(program, dict(zip(program.inputs, inputs, strict=True)))
     return [jnp.asarray(_widened(value).data) for value in results]
 
 
-def reference(shakes: jax.Array, _: Plan, labels: Labels, arguments: Sequence[Any], observer: Observer) -> list[Any]:
+def reference(
+    shakes: jax.Array, plan: Plan, labels: Labels, arguments: Sequence[Any], constants: Any, observer: Observer
+) -> list[Any]:
     """Emits the traced program, with no plan. Each argument's entries move by a relative amount of up to its shake."""
 
     def shaken(index: int, x: Any) -> Value:
@@ -131,9 +141,11 @@ def reference(shakes: jax.Array, _: Plan, labels: Labels, arguments: Sequence[An
         wide, uniform = _widened(Value.of(x)).data, bits.astype(jnp.int32).astype(jnp.float32) * 2.0**-31
         return Value(wide * (1 + shakes[index] * uniform).astype(wide.dtype))
 
-    return _outputs(labels.program.pruned(), [shaken(index, x) for index, x in enumerate(arguments)])
+    return _outputs(labels.program.pruned(), [shaken(index, x) for index, x in enumerate(arguments)], constants)
 
 
-def switched(switches: Mapping[Suspect, Any], plan: Plan, _: Labels, arguments: Sequence[Any], seen: Any) -> list[Any]:
+def switched(
+    switches: Mapping[Suspect, Any], plan: Plan, labels: Labels, arguments: Sequence[Any], constants: Any, seen: Any
+) -> list[Any]:
     """Emits the plan. A layer or a cast rounds only if its switch is on."""
-    return _outputs(plan.program, list(map(Value.of, arguments)), switches.__getitem__, seen.layer)
+    return _outputs(plan.program, list(map(Value.of, arguments)), constants, switches.__getitem__, seen.layer)

@@ -9,7 +9,6 @@ from collections.abc import Collection
 
 import flax
 import optax
-from jax.extend import source_info_util
 
 from ..core.paths import Path, matches
 from ..transform.program import Step
@@ -76,7 +75,7 @@ def direction_of(step: Step) -> str:
 
 def source_line(step: Step) -> str:
     """The innermost line that is not Flax's or Optax's."""
-    stacks = (source_info_util.summarize(eqn.source_info, 32) for eqn in (step.eqn, *step.callers))
+    stacks = step.origin.frames(32)
     frames = [frame for stack in stacks for frame in reversed(stack.splitlines())]
     own = [frame for frame in frames if not frame.startswith(_LIBRARIES)] or frames or ["(unknown line)"]
     return re.sub(r"(:\d+):\d+", r"\1", os.path.basename(own[0].partition(" (")[0]))

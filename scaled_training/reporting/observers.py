@@ -19,15 +19,16 @@ from ..core.numerics.measuring import any_non_finite
 from ..core.numerics.products import HIGHEST
 from ..core.storage import is_float
 from ..core.xla.mesh import explicit_spec
-from ..transform.emit.operation import Op, Value
+from ..transform.emit.op import Op
+from ..transform.emit.value import Value
+from ..transform.flow import Flow
 from ..transform.label import Labels
-from ..transform.label.flow import Flow
 from ..transform.label.values import find_gradients
 from ..transform.observer import Observer
 from ..transform.plan import Plan
-from ..transform.plan.draft import KEEP
-from ..transform.program import Node, Program, Step
-from ..transform.registry import Family, family_of
+from ..transform.plan.steps import Keep, Product, Round
+from ..transform.program import Call, Cond, Node, Program, Scan, Step, While
+from ..transform.registry import Family, Trait
 from .naming import Namer, direction_of, source_line
 from .rows import Tensor
 from .statistics import Comparison, summarize
@@ -44,7 +45,7 @@ class Planned(Observer):
 
     def taps(self, program: Program) -> list[Node]:
         """The gradients that the function goes on to use. In a training step's results, the old weights hide them."""
-        gradients = find_gradients(Flow(program)) - set(program.outputs)
+        gradients = find_gradients(Flow.of(program)) - set(program.outputs)
         users = (step for step in program.steps if not (step.place.is_backward or step.place.is_differentiated))
         reads = (x for step in users if gradients.isdisjoint(step.outputs) for x in step.reads() if x in gradients)
         return [node for node in dict.fromkeys(reads) if node.has_type(jnp.floating) and node.size]
@@ -81,9 +82,11 @@ class Tensors(Planned):
     def planned(self, plan: Plan, labels: Labels) -> None:
         super().planned(plan, labels)
         steps = list(plan.program.all_steps())
-        self._originals = {step.outputs[0]: step.params["again"] for step in steps if "again" in step.params}
-        self._originals |= {y: x for s in steps if s.name == KEEP for x, y in zip(s.inputs, s.outputs, strict=True)}
-        branches = (program for step in steps if step.name in ("cond", "while") for program in step.programs)
+        self._originals = {step.result: step.repeats for step in steps if isinstance(step, Round) and step.repeats}
+        for step in steps:
+            if isinstance(step, Keep):
+                self._originals.update(zip(step.outputs, step.inputs, strict=True))
+        branches = (program for step in steps if isinstance(step, Cond | While) for program in step.programs)
         self._may_not_run = {step for program in branches for step in program.all_steps()}
 
     def _identity(self, step: Step, role: str, format: Format) -> Any:
@@ -93,9 +96,9 @@ class Tensors(Planned):
         node = step.inputs[role == "rhs"]
         return self._originals.get(node, node), self._iteration is None
 
-    def counts(self, scan: Step) -> bool:
-        weights, stacks = self.labels.weights, scan.inputs[scan.params["carries"] :]
-        return scan.params["length"] <= _DEEPEST_STACK and any(x in weights or not weights for x in stacks)
+    def counts(self, scan: Scan) -> bool:
+        weights = self.labels.weights
+        return scan.length <= _DEEPEST_STACK and any(stack in weights or not weights for stack, _ in scan.slices)
 
     @contextlib.contextmanager
     def iterating(self, index: Any) -> Iterator[None]:
@@ -120,9 +123,9 @@ class Tensors(Planned):
         if size:
             jax.debug.callback(record, self._iteration, summarize(exact, rounded, scales, np.float32(format.largest)))
 
-    def multiplied(self, op: Op, operands: Sequence[Value], sizes: Sequence[Any], result: Value) -> None:
+    def multiplied(self, op: Op[Product], operands: Sequence[Value], sizes: Sequence[Any], result: Value) -> None:
         factors, got = [x.unrounded for x in operands], result.float32
-        if op.step.name == "dot_general" and not any(any(explicit_spec(x)) for x in (*factors, got)):
+        if not op.step.has(Trait.CONVOLVES | Trait.RAGGED) and not any(any(explicit_spec(x)) for x in (*factors, got)):
             factors, got = _thinned(op.step, factors, got)
         (want,) = op.bind(*factors, *sizes, precision=HIGHEST, preferred_element_type=np.dtype(np.float32))
         self.rounded(op.step, "product", FLOAT32, lambda: (want, got, np.float32(1)))
@@ -156,11 +159,11 @@ class FirstNonFinite(Planned):
 
     def computed(self, step: Step, operands: Sequence[Value], results: Sequence[Value]) -> None:
         outputs = [x.wide for x in results if is_float(x.data)]
-        if not outputs or step.programs or step.name == KEEP:
+        if not outputs or isinstance(step, Call | Keep):
             return
         # A mask's -inf is meant. It is trouble when it appears unasked, reaches a matmul, or turns into NaN.
         is_trouble = any_non_finite(outputs)
-        if family_of(step) is not Family.BILINEAR:
+        if step.family is not Family.BILINEAR:
             inputs = [
                 jnp.asarray(x.wide)
                 for x, node in zip(operands, step.inputs, strict=True)

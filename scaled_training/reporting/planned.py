@@ -15,7 +15,7 @@ from ..transform.autoscale import Transform, resolve
 from ..transform.label import Labels
 from ..transform.observer import Observer
 from ..transform.plan import Plan
-from ..transform.plan.formats import Choice
+from ..transform.plan.steps import Product
 from .naming import direction_of, layer_of
 from .text import aligned
 
@@ -79,10 +79,13 @@ def _summarize(plan: Plan, labels: Labels) -> PlanSummary:
         {
             "layer": layer_of(step, paths).name,
             "direction": direction_of(step),
-            **{role: str(getattr(step.choice, role)) for role in ("lhs", "rhs", "result", "reason")},
+            "lhs": str(step.formats[0]),
+            "rhs": str(step.formats[1]),
+            "result": str(step.result_format),
+            "reason": step.reason,
         }
         for step in plan.program.all_steps()
-        if isinstance(step.choice, Choice)
+        if isinstance(step, Product)
     ]
     kept = [
         {

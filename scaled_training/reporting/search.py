@@ -14,7 +14,7 @@ import numpy as np
 from ..core.formats import FLOAT32
 from ..core.policy import Policy
 from .accuracy import Errors, Limits
-from .emulation import Cast, Suspect, cast_of, rounds
+from .emulation import Cast, Suspect, cast_of, rounded_to
 from .naming import Layer, parameter_at
 from .observers import Planned
 from .rows import Row
@@ -111,7 +111,10 @@ class Judge:
 
     def _culprits(self) -> list[Suspect]:
         steps = list(self._seen.plan.program.all_steps())
-        layers, casts = (self._seen.layer(step) for step in steps if rounds(step)), filter(None, map(cast_of, steps))
+        layers, casts = (
+            (self._seen.layer(step) for step in steps if rounded_to(step)),
+            filter(None, map(cast_of, steps)),
+        )
         suspects: list[Suspect] = list(dict.fromkeys([*layers, *casts]))
         errors_with = self._trials.with_switches(suspects)
         return _fewest(suspects, lambda on: self._excess(errors_with(on), self._limits))
@@ -146,7 +149,7 @@ class Judge:
         shakes = {
             index: 2.0 ** -(leaf.stored.grid.mantissa_bits + 1)
             for index, leaf in enumerate(leaves)
-            if leaf.stored and leaf.stored.bits < 32 and leaf.path and "inner_state" not in "/".join(leaf.path)
+            if leaf.stored and leaf.stored.bits < 32 and leaf.path and not leaf.is_optimizer_state
             if self._policy.at(leaf.path).params != FLOAT32
         }
         if not shakes:

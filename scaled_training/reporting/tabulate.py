@@ -12,6 +12,7 @@ from .accuracy import Errors
 from .rows import Row, label_of
 from .search import Findings
 from .text import aligned
+from .work import Work
 
 _WORST_SHOWN = 3
 
@@ -37,6 +38,7 @@ class Report:
       first_non_finite: the `layer`, `direction`, `primitive` and `source` of the first NaN or infinity, or None.
       without_rule: the `primitive`, `source` and `count` of each use that ran in float32 for lack of a rule.
       measured_rescales: the places in the program where a maximum is measured to choose a scale.
+      narrow_share: the share of the matmuls' multiplications that has narrow operands, or None if there are none.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class Report:
         found: Findings,
         without_rule: Mapping[tuple[str, str], int],
         measured_rescales: int,
+        work: Work,
         first_non_finite: dict[str, str] | None,
     ) -> None:
         self.policy, self._found = policy, found
@@ -67,11 +70,19 @@ class Report:
         self.first_non_finite = first_non_finite
         self.without_rule = [{"primitive": p, "source": line, "count": n} for (p, line), n in without_rule.items()]
         self.measured_rescales = measured_rescales
+        self.narrow_share, self._out_of_reach = work.narrow_share, work.out_of_reach
         self._misses_gradient = found.has_backward_pass and not errors.is_gradient.any()
         self.is_accurate = bool(leaf_errors) and not (found.is_inaccurate or self.flagged_layers or first_non_finite)
 
     @property
     def verdict(self) -> str:
+        if self.narrow_share is None:
+            return self._judgement()
+        share = f" {self.narrow_share:.0%} of the matmul work is narrow"
+        hidden = f", and no policy reaches the matmuls inside {_some(self._out_of_reach)}" if self._out_of_reach else ""
+        return f"{self._judgement()}{share}{hidden}."
+
+    def _judgement(self) -> str:
         cosine = "" if self.cosine is None else f", gradient cosine {self.cosine:.3f}"
         figures = f"error {_percent(self.error)} against float32{cosine}; its formats explain up to {self._limit:.1%}"
         if self.is_accurate:
@@ -104,6 +115,7 @@ class Report:
             "first_non_finite",
             "without_rule",
             "measured_rescales",
+            "narrow_share",
         ]
         return {
             "policy": repr(self.policy),

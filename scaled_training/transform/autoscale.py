@@ -20,6 +20,7 @@ from .label import Labels
 from .nnx_objects import call_with_objects, has_objects
 from .observer import Observer
 from .plan import make_plan
+from .tagging import tagged
 from .trace import trace
 
 
@@ -56,16 +57,14 @@ class Transform:
 
     def _run(self, policy: Policy, differentiated: Sequence[int], fn: Any, args: Any, kwargs: Any) -> Any:
         arguments = Arguments(args, kwargs, differentiated)
-        program, results = trace(fn, arguments)
-        taps, scaled_results = (
-            self.observer.taps(program),
-            any(x.stored for x in arguments.leaves) and not self.plain_results,
-        )
-        program.outputs, leaves = program.outputs + taps, results.leaves + [Leaf((), None, None)] * len(taps)
-        labels = Labels(program, arguments.leaves, leaves, policy, carry=scaled_results)
-        plan = make_plan(program, labels, scaled_results)
+        traced = trace(fn, arguments)
+        program, results = traced.program, traced.results
+        taps = self.observer.taps(program)
+        program.outputs = program.outputs + taps
+        labels = Labels(program, arguments.leaves, results.leaves + [Leaf((), None, None)] * len(taps), policy)
+        plan = make_plan(labels, self.plain_results)
         self.observer.planned(plan, labels)
-        arrays = self.emit(plan, labels, arguments.arrays, self.observer)
+        arrays = self.emit(plan, labels, arguments.arrays, traced.constants, self.observer)
         self.observer.tapped(arrays[len(results.leaves) :])
         return results.rebuild(arrays)
 
@@ -99,8 +98,9 @@ def autoscale(fn: Callable[..., Any] | None = None, policy: PolicyLike | None = 
             loss, grads = jax.value_and_grad(loss_fn)(state.params, batch)
             return state.apply_gradients(grads=grads), loss
 
-    `fn` sees each `ScaledArray` as a float32 array. Arguments that aren't arrays are static. float32 results
-    that depend on scaled values are `ScaledArray`s, scalars aside; state comes back held as it was given.
+    `fn` sees each `ScaledArray` as a float32 array. Arguments that aren't arrays are static. State comes back held
+    as it was given, and results beside a state are plain. Without one, float32 results that depend on scaled values are
+    `ScaledArray`s, scalars aside.
 
     Args:
       fn: the function. Without it, this returns a decorator.
@@ -132,7 +132,7 @@ def value_and_grad(
     def differentiate(*args: Any, **kwargs: Any) -> Any:
         transform: Any = nnx.value_and_grad if has_objects((args, kwargs)) else jax.value_and_grad
         frozen = [frozen_paths(args[i]) for i in positions if -len(args) <= i < len(args)]
-        value, grads = transform(fn, argnums=argnums, has_aux=has_aux)(*args, **kwargs)
+        value, grads = transform(tagged(fn), argnums=argnums, has_aux=has_aux)(*args, **kwargs)
         if not any(frozen):
             return value, grads
         return value, tuple(map(_without, grads, frozen)) if isinstance(argnums, Sequence) else _without(grads, *frozen)

@@ -32,6 +32,10 @@ class Leaf:
     def is_parameter(self) -> bool:
         return self.is_differentiated or self.state is not None or bool(self.path and self.stored)
 
+    @property
+    def is_optimizer_state(self) -> bool:
+        return "inner_state" in "/".join(self.path).split("/")
+
 
 class Arguments:
     """A call's `(args, kwargs)`. Arrays are traced, and everything else is passed as it is."""

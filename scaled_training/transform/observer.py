@@ -7,7 +7,7 @@ from typing import Any
 from ..core.formats import Format
 from .label import Labels
 from .plan import Plan
-from .program import Node, Program, Step
+from .program import Node, Program, Scan, Step
 
 
 class Observer:
@@ -23,7 +23,7 @@ class Observer:
     def planned(self, plan: Plan, labels: Labels) -> None:
         """A plan is about to be emitted."""
 
-    def counts(self, scan: Step) -> bool:
+    def counts(self, scan: Scan) -> bool:
         """Whether it tells this loop's iterations apart."""
         return False
 

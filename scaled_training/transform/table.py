@@ -6,7 +6,7 @@ from .registry import RULES, Family
 def operator_table() -> str:
     lines = ["| Family | What it does | Primitives |", "|---|---|---|"]
     for family in Family:
-        names = sorted(name for name, rule in RULES.items() if rule is family)
+        names = sorted(name for name, facts in RULES.items() if facts.family is family)
         if family is not Family.CUSTOM:
             lines.append(f"| {family.name.title()} | {family.value} | {', '.join(f'`{name}`' for name in names)} |")
     return "\n".join(lines)

@@ -4,80 +4,145 @@ Plain calls are inlined, so that later passes see through `jnp.where`, `softmax`
 custom derivative rules, which is safe because `autoscale` runs after differentiation and refuses any more of it.
 """
 
-import collections
+from __future__ import annotations
+
+import dataclasses
 import functools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
 from ..core.tracing import markers, views
 from .boundary import Arguments, Results
 from .compat import CALL_PARAMS, open_jaxpr, scan_counts
-from .program import Node, Place, Program, Step
+from .place import Place
+from .program import Checkpoint, Cond, Node, Origin, Program, Scan, ShardedJit, ShardMap, Step, While
+from .simplify import simplified
 
-_RECOMPUTED = "rematted_computation"
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """A program, and the arrays that only `emit` needs: the value of each of its constants."""
+
+    program: Program
+    constants: dict[Node, Any]
+    results: Results
 
 
-def trace(fn: Callable[..., Any], arguments: Arguments) -> tuple[Program, Results]:
-    """Stored parameters look like float32, unless the function needs the 16-bit types that they were made in."""
+def trace(fn: Callable[..., Any], arguments: Arguments) -> Trace:
+    """Stored parameters look like float32. A function that refuses that type sees the 16-bit ones that it made."""
     origins = [leaf.layout.origin for leaf in arguments.leaves]
     try:
         return _trace(fn, arguments, [None] * len(origins))
-    except (TypeError, ValueError, NotImplementedError):
-        if not any(origins):
+    except (TypeError, ValueError, NotImplementedError) as error:
+        refuses_float32 = "float32" in str(error)
+        if not (refuses_float32 and any(origins)):
             raise
     return _trace(fn, arguments, origins)
 
 
-def _trace(fn: Callable[..., Any], arguments: Arguments, types: Sequence[str | None]) -> tuple[Program, Results]:
+def _trace(fn: Callable[..., Any], arguments: Arguments, types: Sequence[str | None]) -> Trace:
     results: list[Results] = []
 
     @functools.wraps(fn, updated=())
     def flat(*arrays: Any) -> list[Any]:
-        args, kwargs = arguments.rebuild(
-            list(map(views.view, arrays, types, (x.layout.frozen for x in arguments.leaves)))
-        )
+        frozen = [leaf.layout.frozen for leaf in arguments.leaves]
+        args, kwargs = arguments.rebuild(list(map(views.view, arrays, types, frozen)))
         results.append(Results(fn(*args, **kwargs)))
         return list(map(views.source, results[0].arrays))
 
     del flat.__wrapped__  # JAX would name the flat arguments after `fn`'s
     # JAX writes the process-wide precision into every matmul, where it would read as a request.
     with markers.tracing_for_autoscale(), jax.default_matmul_precision(None), views.tracking():
-        return flatten(jax.make_jaxpr(flat)(*arguments.avals())), results[0]
+        jaxpr = jax.make_jaxpr(flat)(*arguments.avals())
+    reader = _Reader()
+    program = reader.program(jaxpr, Place())
+    return Trace(simplified(program), reader.constants, results[0])
 
 
-def flatten(jaxpr: Any, outer_names: str = "", captured: Sequence[Node] = ()) -> Program:
-    """`captured` stand for the jaxpr's first inputs."""
-    inputs = [Node(var.aval) for var in open_jaxpr(jaxpr)[0].invars[len(captured) :]]
-    steps: list[Step] = []
-    outputs = _inline(jaxpr, [*captured, *inputs], source_info_util.new_name_stack(), outer_names, (), steps)
-    return Program(inputs, _fold_transposes(steps, outputs), outputs)
+def flatten(jaxpr: Any) -> Program:
+    """A jaxpr as a program, to be analysed and not run."""
+    return _Reader().program(jaxpr, Place())
 
 
-def _inline(closed: Any, inputs: list[Node], stack: Any, outer_names: str, callers: Any, steps: Any) -> list[Node]:
-    jaxpr, consts = open_jaxpr(closed)
-    nodes = {var: Node(var.aval, const) for var, const in zip(jaxpr.constvars, consts, strict=True)}
-    nodes.update(zip(jaxpr.invars, inputs, strict=True))
+@dataclasses.dataclass(frozen=True)
+class _Caller:
+    """Where a jaxpr is inlined: in which program's place, and inside which calls there."""
 
-    def node(atom: Any) -> Node:
-        return Node(atom.aval, atom.val, is_literal=True) if isinstance(atom, Literal) else nodes[atom]
+    place: Place
+    name_stack: Any
+    sources: tuple[source_info_util.SourceInfo, ...] = ()
 
-    for eqn in jaxpr.eqns:
-        name, operands, own = eqn.primitive.name, [node(x) for x in eqn.invars], stack + eqn.source_info.name_stack
-        if _is_plain_call(eqn):
-            callee = next(eqn.params[key] for key in CALL_PARAMS[name] if key in eqn.params)
-            results = _inline(callee, operands, own, outer_names, (eqn, *callers), steps)
-        else:
-            names, results = f"{outer_names}/{own}", [Node(var.aval) for var in eqn.outvars]
-            params = {**eqn.params, "carries": scan_counts(eqn.params)[1]} if name == "scan" else eqn.params
-            operands, programs = _subprograms(eqn, operands, names)
-            steps.append(Step(name, params, operands, results, programs, eqn, callers, own, _place(names)))
-        nodes.update(zip(eqn.outvars, results, strict=True))
-    return [node(atom) for atom in jaxpr.outvars]
+    def entering(self, eqn: JaxprEqn) -> _Caller:
+        name_stack = self.name_stack + eqn.source_info.name_stack
+        return _Caller(self.place, name_stack, (eqn.source_info, *self.sources))
+
+
+class _Reader:
+    """Turns jaxprs into programs, and collects their constants."""
+
+    def __init__(self) -> None:
+        self.constants: dict[Node, Any] = {}
+        self._constant_nodes: dict[tuple[int, Any], Node] = {}
+        self._place_within = functools.cache(Place.within)
+
+    def program(self, jaxpr: Any, place: Place, captured: Sequence[Node] = ()) -> Program:
+        """`captured` stand for the jaxpr's first inputs."""
+        own_inputs = open_jaxpr(jaxpr)[0].invars[len(captured) :]
+        inputs = [Node(var.aval) for var in own_inputs]
+        steps: list[Step] = []
+        outputs = self._inline(jaxpr, [*captured, *inputs], _Caller(place, source_info_util.new_name_stack()), steps)
+        return Program(inputs, steps, outputs)
+
+    def _constant(self, aval: Any, value: Any, literal: complex | None = None) -> Node:
+        """One node for an array, however often it is closed over."""
+        key = id(value), aval
+        if key not in self._constant_nodes:
+            self._constant_nodes[key] = Node(aval, is_constant=True, literal=literal)
+            self.constants[self._constant_nodes[key]] = value
+        return self._constant_nodes[key]
+
+    def _inline(self, closed: Any, inputs: list[Node], caller: _Caller, steps: list[Step]) -> list[Node]:
+        """Appends the jaxpr's equations to `steps`, and returns its results."""
+        jaxpr, consts = open_jaxpr(closed)
+        nodes = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, value in zip(jaxpr.constvars, consts, strict=True):
+            nodes[var] = self._constant(var.aval, value)
+
+        def node_of(atom: Any) -> Node:
+            if not isinstance(atom, Literal):
+                return nodes[atom]
+            number = None if np.ndim(atom.val) else np.asarray(atom.val).item()
+            return self._constant(atom.aval, atom.val, number)
+
+        for eqn in jaxpr.eqns:
+            operands = [node_of(atom) for atom in eqn.invars]
+            if _is_plain_call(eqn):
+                results = self._inline(_callee(eqn), operands, caller.entering(eqn), steps)
+            else:
+                steps.append(self._step(eqn, operands, caller.entering(eqn)))
+                results = steps[-1].outputs
+            nodes.update(zip(eqn.outvars, results, strict=True))
+        return [node_of(atom) for atom in jaxpr.outvars]
+
+    def _step(self, eqn: JaxprEqn, operands: list[Node], here: _Caller) -> Step:
+        result_types = tuple(var.aval for var in eqn.outvars)
+        step = Step(
+            name=eqn.primitive.name,
+            params=eqn.params,
+            inputs=operands,
+            outputs=[Node(aval) for aval in result_types],
+            origin=Origin(eqn.primitive, eqn.ctx, here.name_stack, here.sources, result_types, bool(eqn.effects)),
+            place=self._place_within(here.place, here.name_stack),
+        )
+        if step.name not in _CALL_READERS:
+            return step
+        call = _CALL_READERS[step.name](step, lambda jaxpr, captured=(): self.program(jaxpr, step.place, captured))
+        return call.replace(params={key: value for key, value in step.params.items() if key not in _JAXPR_PARAMS})
 
 
 def _is_plain_call(eqn: JaxprEqn) -> bool:
@@ -89,45 +154,51 @@ def _is_plain_call(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in CALL_PARAMS
 
 
-def _subprograms(eqn: JaxprEqn, operands: list[Node], names: str) -> tuple[list[Node], list[Program]]:
-    """The operands that are not captured, and the sub-programs."""
-    name, params = eqn.primitive.name, eqn.params
-    if name == "while":
-        first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        consts = {"cond_jaxpr": operands[:first], "body_jaxpr": operands[first:second]}
-        return operands[second:], [flatten(params[key], names, nodes) for key, nodes in consts.items()]
-    if name == "cond":
-        return operands, [flatten(branch, names) for branch in params["branches"]]
-    if name in ("scan", "remat2", "jit", "shard_map"):
-        count = scan_counts(params)[0] if name == "scan" else len(operands) * (name == "remat2")
-        return operands[count:], [flatten(params["jaxpr"], names, operands[:count])]
-    return operands, []
+def _callee(eqn: JaxprEqn) -> Any:
+    return next(eqn.params[key] for key in CALL_PARAMS[eqn.primitive.name] if key in eqn.params)
 
 
-@functools.lru_cache(maxsize=4096)
-def _place(stack: str) -> Place:
-    hidden = ("", _RECOMPUTED, markers.STRICT_SCOPE)
-    names = [name for name in re.sub(r"\w+\(|\)", "", stack).split("/") if name not in hidden]
-    scope, is_explicit = next(filter(None, map(markers.read_scope, reversed(names))), (None, False))
-    return Place(
-        layer=tuple(name for name in names if not markers.read_scope(name) and "->" not in name),  # einsum's own name
-        is_backward=stack.rfind("transpose(") > stack.rfind(_RECOMPUTED),
-        is_differentiated="jvp(" in stack,
-        is_strict=markers.STRICT_SCOPE in stack,
-        scope=scope,
-        scope_is_explicit=is_explicit,
-    )
+# Each of these gives a call its type. `read(jaxpr, captured)` makes a sub-program.
+Read = Callable[..., Program]
 
 
-def _fold_transposes(steps: list[Step], outputs: list[Node]) -> list[Step]:
-    """XLA transposes a matmul's result for free, but only if no rounding comes in between."""
-    readers = collections.Counter([*outputs, *(node for step in steps for node in step.reads())])
-    matmuls = {step.outputs[0]: step for step in steps if step.name == "dot_general"}
-    kept = []
-    for step in steps:
-        if step.name == "transpose" and step.inputs[0] in matmuls and readers[step.inputs[0]] == 1:
-            matmul = matmuls[step.inputs[0]]
-            matmul.permutation, matmul.outputs = step.params["permutation"], step.outputs
-        else:
-            kept.append(step)
-    return kept
+def _scan(step: Step, read: Read) -> Step:
+    constants, carries = scan_counts(step.params)
+    body = read(step.params["jaxpr"], step.inputs[:constants])
+    return step.as_a(Scan, inputs=step.inputs[constants:], programs=[body], carries=carries)
+
+
+def _while(step: Step, read: Read) -> Step:
+    for_condition = step.params["cond_nconsts"]
+    constants = for_condition + step.params["body_nconsts"]
+    condition = read(step.params["cond_jaxpr"], step.inputs[:for_condition])
+    body = read(step.params["body_jaxpr"], step.inputs[for_condition:constants])
+    carries = step.inputs[constants:]
+    return step.as_a(While, inputs=carries, programs=[condition, body], carries=len(carries))
+
+
+def _cond(step: Step, read: Read) -> Step:
+    return step.as_a(Cond, programs=[read(branch) for branch in step.params["branches"]])
+
+
+def _checkpoint(step: Step, read: Read) -> Step:
+    return step.as_a(Checkpoint, inputs=[], programs=[read(step.params["jaxpr"], step.inputs)])
+
+
+def _shard_map(step: Step, read: Read) -> Step:
+    return step.as_a(ShardMap, programs=[read(step.params["jaxpr"])])
+
+
+def _sharded_jit(step: Step, read: Read) -> Step:
+    return step.as_a(ShardedJit, programs=[read(step.params["jaxpr"])])
+
+
+_CALL_READERS = {
+    "scan": _scan,
+    "while": _while,
+    "cond": _cond,
+    "remat2": _checkpoint,
+    "shard_map": _shard_map,
+    "jit": _sharded_jit,
+}
+_JAXPR_PARAMS = ("jaxpr", "cond_jaxpr", "body_jaxpr", "branches")

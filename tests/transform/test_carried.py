@@ -168,18 +168,18 @@ def test_a_new_optimizer_state_keeps_its_own_format():
 @pytest.mark.parametrize(
     ("fn", "hold"),
     [
-        (lambda state, x: x + x @ state.params["w"], lambda x: x),
-        (lambda state, x: x * state.params["w"] + 1e-2, lambda x: x),
-        (lambda state, batch: {"x": batch["x"] + jnp.tanh(batch["x"] @ state.params["w"])}, lambda x: {"x": x}),
-        (lambda state, batch: {"x": batch["x"] + jnp.ones((32, 32)) @ state.params["w"]}, lambda x: {"x": x}),
-        (lambda state, batch: {"x": jax.nn.softmax(batch["x"])}, lambda x: {"x": x}),
+        (lambda params, x: x + x @ params["w"], lambda x: x),
+        (lambda params, x: x * params["w"] + 1e-2, lambda x: x),
+        (lambda params, batch: {"x": batch["x"] + jnp.tanh(batch["x"] @ params["w"])}, lambda x: {"x": x}),
+        (lambda params, batch: {"x": batch["x"] + jnp.ones((32, 32)) @ params["w"]}, lambda x: {"x": x}),
+        (lambda params, batch: {"x": jax.nn.softmax(batch["x"])}, lambda x: {"x": x}),
     ],
 )
 def test_an_8_bit_input_does_not_narrow_a_result(fn, hold):
-    state, x = create(), hold(st.as_scaled_array(normal(0, 32, 32), E4M3))
-    got = jax.jit(st.autoscale(fn))(state, x)
-    assert [leaf.dtype for leaf in jax.tree.leaves(got)[:2]] == [jnp.float16, jnp.float32]
-    assert worst_error(got, fn(*st.asarray((state, x)))) < 2e-3
+    params, x = create().params, hold(st.as_scaled_array(normal(0, 32, 32), E4M3))
+    got = jax.jit(st.autoscale(fn))(params, x)
+    assert (got["x"] if isinstance(got, dict) else got).data.dtype == jnp.float16
+    assert worst_error(got, fn(*st.asarray((params, x)))) < 2e-3
 
 
 def test_an_update_that_goes_through_a_matmul_is_not_rounded_away():

@@ -100,3 +100,12 @@ def test_a_gpu_is_told_to_keep_a_weight_gradients_rounding(policy):
     program = cuda_text(*large_gradients(policy))
     main = program[: program.index("func.func private")]  # operands are rounded in functions of their own
     assert re.search(r"optimization_barrier .*<512x1024xbf16>", main)
+
+
+@pytest.mark.parametrize("policy", ["bf16", "fp16", "mxfp8"])
+def test_a_cpu_does_not_fuse_a_softmax_into_its_matmul(policy):
+    """That kernel would repeat the product for each piece of a long row."""
+    scores = jax.jit(st.autoscale(lambda x, w: jax.nn.log_softmax(x @ w.T), policy=policy))
+    shapes = (jax.ShapeDtypeStruct((rows, 576), np.float32) for rows in (36, 49152))
+    (kernel,) = (text for text in scores.lower(*shapes).compile().as_text().split("\n\n") if " dot(" in text)
+    assert " reduce(" not in kernel

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 from jax.extend.core import Primitive
@@ -10,7 +11,7 @@ from jax.interpreters import mlir
 
 import scaled_training as st
 from scaled_training.transform.registry import RULES
-from support import equations, normal, operand_types, run, scaled, values, worst_error
+from support import assert_same_bits, equations, normal, operand_types, run, scaled, values, worst_error
 
 X, W = values(scaled((normal(0, 4, 4) * 1e-6, normal(1, 4, 4))))
 NARROW, WIDE = ("float16", "float16"), ("float32", "float32")
@@ -211,3 +212,22 @@ def test_a_users_error_points_at_the_users_line():
     with pytest.raises(TypeError, match="dot_general") as caught:
         run(fn, X)
     assert "x @ x[:3]" in "".join(str(entry.statement) for entry in caught.traceback if entry.name == "fn")
+
+
+@pytest.mark.parametrize("policy", ["fp16", "fp8", "fp8_compact"])
+def test_an_optimizers_state_can_wait_in_the_hosts_memory(policy):
+    state = st.TrainState.create(apply_fn=None, params={"w": W}, tx=optax.adam(0.1), policy=policy)
+
+    def step(state, there, back):
+        state = state.replace(opt_state=there(state.opt_state))
+        state = state.apply_gradients(grads=jax.grad(lambda p: jnp.sum(layer(X, p["w"])))(state.params))
+        return state.replace(opt_state=back(state.opt_state))
+
+    def to(space):
+        return lambda tree: jax.device_put(tree, space)
+
+    host = jax.memory.Space.Host
+    offloaded = state.replace(opt_state=to(host)(state.opt_state))
+    got = jax.jit(st.autoscale(lambda state: step(state, to(jax.memory.Space.Device), to(host))))(offloaded)
+    want = jax.jit(st.autoscale(lambda state: step(state, lambda x: x, lambda x: x)))(state)
+    assert_same_bits(jax.device_put(got, jax.memory.Space.Device), want)

@@ -113,7 +113,7 @@ def test_the_layer_before_an_angle_or_a_softmax_follows_the_policy():
 )
 def test_an_activation_with_an_exponential_is_no_softmax(activation):
     loss = jax.grad(lambda w: jnp.sum(activation(X @ w) @ w))
-    assert set(operands(loss, W)) == {"e4m3", "e4m3 e5m2"}
+    assert operands(loss, W) == ["e4m3", "bfloat16", "bfloat16", "e4m3 e5m2"]
 
 
 ROUTERS = {
@@ -174,7 +174,7 @@ def transformer_plan(policy):
 
 
 @pytest.mark.parametrize(
-    ("policy", "size"), [("fp32", 47232), ("fp16", 26752), ("bf16", 24896), ("fp8", 21824), ("mxfp8", 24896)]
+    ("policy", "size"), [("fp32", 39040), ("fp16", 22656), ("bf16", 20800), ("fp8", 19776), ("mxfp8", 20800)]
 )
 def test_the_bytes_that_a_small_transformer_keeps(policy, size):
     params, loss = classification(Transformer(), TOKENS)
@@ -203,7 +203,7 @@ def test_recomputing_changes_no_value(policy, monkeypatch):
     size = transformer_plan(policy).kept_bytes
     monkeypatch.setattr(rounding.Rounder, "_allow_copy", lambda *_: None)  # a 16-bit copy does change values
     recomputed = gradient()
-    monkeypatch.setattr(saving, "_find_cheap", lambda *_: set())
+    monkeypatch.setattr(saving, "find_recomputable", lambda *_: set())
     assert transformer_plan(policy).kept_bytes > 2 * size
     assert l2_error(recomputed, gradient()) < (1e-6 if policy == "fp32" else 1e-3)
 

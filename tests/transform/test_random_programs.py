@@ -9,7 +9,7 @@ from jax import lax
 import scaled_training as st
 from scaled_training.transform.autoscale import Transform
 from scaled_training.transform.observer import Observer
-from support import l2_error, normal, scaled, values, worst_error
+from support import assert_same_bits, l2_error, normal, scaled, values, worst_error
 
 SIZE = 6
 ORDER = np.array([3, 0, 5, 5, 1, 2])
@@ -134,3 +134,45 @@ def test_gradients_match_plain_jax_under_every_preset(seed):
     for policy, tolerance in TOLERANCES.items():
         got = jax.jit(st.grad(loss, (0, 1), policy=policy, strict=True))(scaled(weights), x)
         assert (policy != "fp32") * tolerance / 100 <= l2_error(got, want) < tolerance, policy
+
+
+# Each would widen the products behind it, or change what is kept, if training depended on it.
+LOGGED = [
+    jnp.median,
+    lambda x: x,
+    lambda x: jnp.argmax(x, -1),
+    lambda x: jax.nn.logsumexp(x, -1),
+    lambda x: jnp.log(jnp.abs(x)).mean() + jnp.sin(x).sum(),
+    lambda x: (10 * x).astype(jnp.int32),
+    lambda x: jnp.tanh(x @ x.T) @ x,
+    lambda x: x + np.float32(1e3) * np.eye(32, dtype=np.float32) + x,
+]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_unused_and_logged_values_change_no_bit_of_a_gradient(seed):
+    rng = np.random.default_rng(seed)
+    layers = [LAYERS[index] for index in rng.permutation(len(LAYERS))[:3]]
+    extras = rng.permutation(len(LOGGED))[:6].reshape(3, 2)
+    policy = ["fp8", "fp8", "bf16", "fp16"][seed]
+    weights, x = {f"w{i}": normal(seed + i, 32, 32) / 8 for i in range(3)}, normal(99, 32, 32)
+
+    def gradient(logs):
+        def observed(layer, dropped, logged):
+            def run(x, w):
+                y = layer(x, w)
+                return y, (LOGGED[dropped](y), LOGGED[logged](y))[1] if logs else None
+
+            return run
+
+        def loss(weights, x):
+            first, second, third = (observed(layer, *extra) for layer, extra in zip(layers, extras, strict=True))
+            x, a = first(x, weights["w0"])
+            x, b = jax.checkpoint(second)(x, weights["w1"])
+            x, c = lax.scan(third, x, jnp.stack([weights["w2"], weights["w2"].T]))
+            return jnp.mean((x @ weights["w0"] - 1) ** 2), (a, b, c)
+
+        differentiate = jax.grad(loss, has_aux=True)
+        return jax.jit(st.grad(loss, has_aux=True, policy=policy) if seed % 2 else st.autoscale(differentiate, policy))
+
+    assert_same_bits(gradient(True)(weights, x)[0], gradient(False)(weights, x)[0])

@@ -9,8 +9,6 @@ import pytest
 from jax import lax
 
 import scaled_training as st
-from scaled_training.transform.autoscale import Transform
-from scaled_training.transform.observer import Observer
 from scaled_training.transform.table import operator_table
 from support import equations, normal, operand_types, scaled, values, worst_error
 
@@ -108,16 +106,22 @@ def test_rules_match_plain_jax_at_any_magnitude(family, policy, tolerance):
         assert worst_error(transformed(*scaled(inputs(magnitude))), plain(*inputs(magnitude))) <= tolerance
 
 
+def sent_type(fn):
+    """The type in which the emitted program sends the function's result to another device."""
+    sending = st.autoscale(lambda x, y: lax.all_gather(fn(x, y), "devices"))
+    jaxpr = jax.make_jaxpr(sending, axis_env=[("devices", 2)])(*scaled(inputs(1.0)))
+    (gather,) = equations(jaxpr.jaxpr, "all_gather")
+    return gather.invars[0].aval.dtype
+
+
 @pytest.mark.parametrize("fn", [fn for family in KEEP_A_SCALE.values() for fn in family])
 def test_rules_keep_a_scale(fn):
-    class Kinds(Observer):
-        def planned(self, plan, labels):
-            fit_one_scale.extend(node in labels.scaled for node in plan.program.outputs)
+    assert sent_type(fn) == jnp.float16
 
-    fit_one_scale = []
-    result = jax.eval_shape(Transform(st.Policy.of("fp16"), observer=Kinds())(fn), *scaled(inputs(1.0)))
-    assert fit_one_scale == [True]
-    assert result.data.dtype == jnp.float16
+
+@pytest.mark.parametrize("fn", [lambda x, y: jnp.exp(x), lambda x, y: x / y, lambda x, y: x**-2])
+def test_what_may_not_fit_one_scale_is_sent_wide(fn):
+    assert sent_type(fn) == jnp.float32
 
 
 @pytest.mark.parametrize("fn", [fn for i, fn in enumerate(KEEP_A_SCALE["moves"]) if i != 2])

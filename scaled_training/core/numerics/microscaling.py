@@ -13,7 +13,7 @@ from jax import lax
 from scipy.linalg import hadamard
 
 from ..formats import Format
-from ..xla import chips
+from ..xla import chips, scheduling
 from ..xla.mesh import explicit_spec, vary_like
 from . import noise, rounding, scaling
 from .blocks import block_count, repeat, spread_blocks
@@ -121,7 +121,7 @@ def _multiply(a: Blocks, b: Blocks, axes: tuple[int, int], formats: Sequence[For
 
     def on_cpu(a: Blocks, b: Blocks) -> jax.Array:
         algorithm = lax.DotAlgorithmPreset.F32_F32_F32
-        return lax.dot_general(a.product, b.product, numbers, algorithm, jnp.float32).astype(dtype)
+        return scheduling.finished(lax.dot_general(a.product, b.product, numbers, algorithm, jnp.float32)).astype(dtype)
 
     def emulated(a: Blocks, b: Blocks) -> jax.Array:
         return lax.dot_general(a.product, b.product, numbers, preferred_element_type=dtype)

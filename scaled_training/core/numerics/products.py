@@ -30,14 +30,16 @@ def matmul(
         if 1 in _sides(a, b, numbers):
             # XLA writes a product with a vector as multiplications, and would skip the casts before those.
             a, b = scheduling.kept_rounded(a), scheduling.kept_rounded(b)
-        return _float16_product(product, a, b, dtype)
+        return scheduling.finished(_float16_product(product, a, b, dtype))
 
     def on_cpu(a: jax.Array, b: jax.Array) -> jax.Array:
         if a.dtype.itemsize == 1:
-            return product(rounding.decode(a), rounding.decode(b), jnp.float32).astype(dtype)
+            return scheduling.finished(product(rounding.decode(a), rounding.decode(b), jnp.float32)).astype(dtype)
         if chips.cpu_multiplies_bfloat16():
             return product(a, b, dtype)
-        return product(a, b, jnp.float32, lax.DotAlgorithmPreset.F32_F32_F32).astype(dtype)  # on exact copies
+        return scheduling.finished(product(a, b, jnp.float32, lax.DotAlgorithmPreset.F32_F32_F32)).astype(
+            dtype
+        )  # on exact copies
 
     def on_accelerator(a: jax.Array, b: jax.Array) -> jax.Array:
         if a.dtype.itemsize == 1:

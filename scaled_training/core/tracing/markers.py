@@ -26,7 +26,10 @@ def tracing_for_autoscale() -> contextlib.AbstractContextManager[Any]:
     return _tracing(True)
 
 
-_SCOPE = re.compile(r"policy_(scope|default)_(\d+)")
+# Entries of the name stack. They have the package's name, and are matched whole, so that no user's name is one.
+STRICT_SCOPE = "scaled_training.strict"
+TAG_PREFIX = "scaled_training.product_"
+_SCOPE = re.compile(r"scaled_training\.(scope|default)_(\d+)")
 _scope_policies: list[Policy] = []
 
 
@@ -36,7 +39,7 @@ def _scope(kind: str, policy: PolicyLike) -> Iterator[None]:
     if policy not in _scope_policies:
         _scope_policies.append(policy)
     # JAX carries the name stack into the backward pass and through every other transform.
-    with jax.named_scope(f"policy_{kind}_{_scope_policies.index(policy)}"):
+    with jax.named_scope(f"scaled_training.{kind}_{_scope_policies.index(policy)}"):
         yield
 
 
@@ -65,7 +68,6 @@ def read_scope(name: str) -> tuple[Policy, bool] | None:
     return (_scope_policies[int(match[2])], match[1] == "scope") if match else None
 
 
-STRICT_SCOPE = "strict_scope"
 RESCALE = "scaled_training.rescale"
 
 

@@ -107,6 +107,15 @@ def recomputed(x: jax.Array) -> jax.Array:
     return recompute_p.bind(x) if x.dtype == jnp.float32 and x.size > LARGE else x
 
 
+def finished(x: jax.Array) -> jax.Array:
+    """x, a matmul's float32 result, which a CPU computes whole before it goes on.
+
+    Its matmul library would take the casts around the product and a softmax after it into one kernel, and repeat the
+    product for each piece of a row: 36 rows of 49,152 logits took a minute. It can't take this hint.
+    """
+    return recomputed(x)
+
+
 def after(x: jax.Array, other: Any) -> jax.Array:
     """x, but on a CPU not before `other` is known."""
     return after_p.bind(x, other)

@@ -9,91 +9,109 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..compat import open_jaxpr
-from .operation import Op, Value
+from ..program import Checkpoint, Cond, Program, Scan, ShardedJit, ShardMap, Step, While
+from .op import Op, Rule
+from .value import Value
 
 
 def _wide(values: Sequence[Value]) -> list[Any]:
     return [value.wide for value in values]
 
 
-def _scan(op: Op, *values: Value) -> list[Value]:
-    """Slices enter and leave as they are held. Carries are true values: rounding one would swallow its increments."""
-    (body,), carries = op.step.programs, op.params["carries"]
-    xs = [
-        Value(x.wide) if x.layout.block_size and x.data.ndim == len(x.layout.format(x.data).block) else x
-        for x in values[carries:]
-    ]
-    leaves, treedef = jax.tree.flatten(xs)
+def _plain(arrays: Sequence[Any]) -> list[Value]:
+    return [Value(array) for array in arrays]
 
-    def iterate(carry: list[Any], inputs: tuple[list[Any], Any]) -> tuple[list[Any], list[Value]]:
-        sliced = [whole if part is None else part for whole, part in zip(leaves, inputs[0], strict=True)]
-        with op.observer.iterating(inputs[1]):
-            results = op.call(body, *map(Value, carry), *jax.tree.unflatten(treedef, sliced))
+
+def _scan(op: Op[Scan], *values: Value) -> list[Value]:
+    """Slices enter and leave as they are held. Carries are true values: rounding one would swallow its increments."""
+    carries = op.step.carries
+    parts, treedef = jax.tree.flatten([_sliceable(stack) for stack in values[carries:]])
+    stacked_parts = [part if part.ndim else None for part in parts]  # one scale serves every slice
+    indices = jnp.arange(op.step.length) if op.observer.counts(op.step) else None
+
+    def iterate(carry: list[Any], scanned: tuple[list[Any], Any]) -> tuple[list[Any], list[Value]]:
+        sliced, index = scanned
+        slices = [whole if part is None else part for whole, part in zip(parts, sliced, strict=True)]
+        with op.observer.iterating(index):
+            results = op.call(op.step.body, *_plain(carry), *jax.tree.unflatten(treedef, slices))
         return _wide(results[:carries]), results[carries:]
 
     options = {key: op.params[key] for key in ("length", "reverse", "unroll")}
-    indices = jnp.arange(options["length"]) if op.observer.counts(op.step) else None
-    final, ys = lax.scan(
-        iterate, _wide(values[:carries]), ([x if x.ndim else None for x in leaves], indices), **options
-    )
-    return [*map(Value, final), *ys]
+    final, stacks = lax.scan(iterate, _wide(values[:carries]), (stacked_parts, indices), **options)
+    return _plain(final) + stacks
 
 
-def _while(op: Op, *values: Value) -> list[Value]:
+def _sliceable(stack: Value) -> Value:
+    """The stack as it is held, unless a block spans several slices."""
+    spans_slices = stack.layout.block_size and stack.data.ndim == len(stack.layout.format(stack.data).block)
+    return Value(stack.wide) if spans_slices else stack
+
+
+def _while(op: Op[While], *values: Value) -> list[Value]:
     condition, body = op.step.programs
 
     def goes_on(carry: list[Any]) -> Any:
-        return op.call(condition, *map(Value, carry))[0].data
+        (result,) = op.call(condition, *_plain(carry))
+        return result.data
 
     def iterate(carry: list[Any]) -> list[Any]:
-        results = _wide(op.call(body, *map(Value, carry)))
+        results = _wide(op.call(body, *_plain(carry)))
         if not condition.outputs[0].shape:
             return results
         active = goes_on(carry)  # under `vmap`, the lanes that have finished keep their values
-        return [
-            lax.select(lax.broadcast_in_dim(active, old.shape, range(active.ndim)), new, old)
-            for new, old in zip(results, carry, strict=True)
-        ]
+        return [_where_active(active, new, old) for new, old in zip(results, carry, strict=True)]
 
-    return list(map(Value, lax.while_loop(lambda carry: jnp.any(goes_on(carry)), iterate, _wide(values))))
+    return _plain(lax.while_loop(lambda carry: jnp.any(goes_on(carry)), iterate, _wide(values)))
 
 
-def _cond(op: Op, index: Value, *values: Value) -> list[Value]:
-    branches = [lambda program=program: _wide(op.call(program, *values)) for program in op.step.programs]
+def _where_active(active: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+    return lax.select(lax.broadcast_in_dim(active, old.shape, range(active.ndim)), new, old)
+
+
+def _cond(op: Op[Cond], index: Value, *values: Value) -> list[Value]:
+    def run(program: Program) -> list[Any]:
+        return _wide(op.call(program, *values))
+
+    branches = [functools.partial(run, program) for program in op.step.programs]
     if op.params.get("branches_platforms") is None:
-        return list(map(Value, lax.switch(index.data, branches)))
-    pairs = zip(op.params["branches_platforms"], branches, strict=True)
-    return list(map(Value, lax.platform_dependent(**{name: b for names, b in pairs for name in names or ("default",)})))
+        return _plain(lax.switch(index.data, branches))
+    by_platform = {}
+    for platforms, branch in zip(op.params["branches_platforms"], branches, strict=True):
+        by_platform.update(dict.fromkeys(platforms or ["default"], branch))
+    return _plain(lax.platform_dependent(**by_platform))
 
 
-def _remat(op: Op) -> list[Value]:
+def _checkpoint(op: Op[Checkpoint]) -> list[Value]:
     """The backward half of `jax.checkpoint`. Its `differentiated` flag keeps XLA from reusing the forward values."""
     prevent_cse, values = op.params["prevent_cse"], list(op.captured.values())
-    recompute = jax.checkpoint(
-        lambda values: op.run(op.step.programs[0], dict(zip(op.captured, values, strict=True))),
-        prevent_cse=any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse,
-    )
+
+    @functools.partial(jax.checkpoint, prevent_cse=any(jax.tree.leaves(prevent_cse)))
+    def recompute(values: list[Value]) -> list[Value]:
+        return op.run(op.step.body, dict(zip(op.captured, values, strict=True)))
+
+    def as_differentiated(eqn: Any) -> Any:
+        is_checkpoint = eqn.primitive is op.step.origin.primitive
+        return eqn.replace(params={**eqn.params, "differentiated": True}) if is_checkpoint else eqn
+
     traced, shapes = jax.make_jaxpr(recompute, return_shape=True)(values)
     jaxpr, consts = open_jaxpr(traced)
-    eqns = [
-        eqn.replace(params={**eqn.params, "differentiated": True}) if eqn.primitive.name == op.step.name else eqn
-        for eqn in jaxpr.eqns
-    ]
-    arrays = jax.core.eval_jaxpr(jaxpr.replace(eqns=eqns), consts, *jax.tree.leaves(values))
+    jaxpr = jaxpr.replace(eqns=[as_differentiated(eqn) for eqn in jaxpr.eqns])
+    arrays = jax.core.eval_jaxpr(jaxpr, consts, *jax.tree.leaves(values))
     return jax.tree.unflatten(jax.tree.structure(shapes), arrays)
 
 
-def _call_sharded(op: Op, values: Sequence[Value], wrap: Callable[[Any], Any]) -> list[Value]:
+def _call_sharded(op: Op[Any], values: Sequence[Value], wrap: Callable[[Any], Any]) -> list[Value]:
     """Passes each operand as `(data, scales)`. Results leave as true values, as shards' scales may differ."""
 
-    def body(*parts: tuple[Any, Any]) -> tuple[Any, ...]:
-        return tuple(_wide(op.call(op.step.programs[0], *(Value(*part) for part in parts))))
+    def body(*operands: tuple[Any, Any]) -> tuple[Any, ...]:
+        inputs = [Value(data, scales) for data, scales in operands]
+        return tuple(_wide(op.call(op.step.body, *inputs)))
 
     operands = [(x.data, x.scales) if x.has_scalar_scales else (x.wide, None) for x in values]
-    return list(map(Value, wrap(body)(*operands)))
+    return _plain(wrap(body)(*operands))
 
 
-def _shard_map(op: Op, *values: Value) -> list[Value]:
+def _shard_map(op: Op[ShardMap], *values: Value) -> list[Value]:
     wrap = functools.partial(
         jax.shard_map,
         mesh=op.params["mesh"],
@@ -105,7 +123,7 @@ def _shard_map(op: Op, *values: Value) -> list[Value]:
     return _call_sharded(op, values, wrap)
 
 
-def _jit(op: Op, *values: Value) -> list[Value]:
+def _sharded_jit(op: Op[ShardedJit], *values: Value) -> list[Value]:
     def given(sharding: Any) -> Any:
         return sharding if isinstance(sharding, jax.sharding.Sharding) else None
 
@@ -117,4 +135,11 @@ def _jit(op: Op, *values: Value) -> list[Value]:
     return _call_sharded(op, values, wrap)
 
 
-CALLS: Any = {"scan": _scan, "while": _while, "cond": _cond, "remat2": _remat, "shard_map": _shard_map, "jit": _jit}
+CALL_RULES: dict[type[Step], Rule] = {
+    Scan: _scan,
+    While: _while,
+    Cond: _cond,
+    Checkpoint: _checkpoint,
+    ShardMap: _shard_map,
+    ShardedJit: _sharded_jit,
+}

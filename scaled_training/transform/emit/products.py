@@ -7,76 +7,92 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ...core.formats import FLOAT32
 from ...core.numerics import microscaling, products, scaling
 from ...core.xla import scheduling
-from ..label.needs import Need
-from .operation import Op, Value
+from ..axes import dimension_numbers
+from ..plan.steps import Product
+from ..registry import Trait
+from .op import Op
+from .value import Value
+
+SIDES = ("lhs", "rhs")
 
 
-def multiply(op: Op, a: Value, b: Value, *groups: Value) -> list[Value]:
-    choice, operands, values, sizes = op.step.choice, (a, b), [a, b], [x.data for x in groups]
-    is_convolution = op.step.name == "conv_general_dilated"
-    numbers = (
-        op.params["ragged_dot_dimension_numbers"].dot_dimension_numbers if groups else op.params["dimension_numbers"]
-    )
-    for role, format, x in zip(("lhs", "rhs"), (choice.lhs, choice.rhs), operands, strict=True):
+def multiply(op: Op[Product], a: Value, b: Value, *groups: Value) -> list[Value]:
+    step, sizes = op.step, [group.data for group in groups]
+    for side, format, x in zip(SIDES, step.formats, (a, b), strict=True):
         if not format.block_size:
-            op.observer.rounded(op.step, role, format, functools.partial(_as_rounded, x))
-    if choice.lhs == FLOAT32:
-        options = {"precision": products.HIGHEST} if choice.need is Need.ANGLE else {}
+            op.observer.rounded(step, side, format, functools.partial(_as_rounded, x))
+    if not step.is_narrow:
+        options = {"precision": products.HIGHEST} if step.is_exact else {}
         return [Value(*op.bind(a.wide, b.wide, *sizes, **options))]
 
-    waiting, awaited = operands[choice.waits], operands[1 - choice.waits]
-    values[choice.waits] = waiting.holding(scheduling.just_in_time(waiting.data, awaited.data))
-    (lhs, rhs), dtype, product = values, choice.result.dtype, functools.partial(_product, op, sizes)
-    if choice.lhs.block_size:
-        data, outer = _in_blocks(op, product, lhs.float32, rhs.float32, numbers)
-        result = Value(data, outer)
-    else:
-        data, *scales = (
-            [products.matmul(product, lhs.data, rhs.data, dtype, numbers, is_ragged=bool(groups))]
-            if not is_convolution
-            else products.convolve(product, lhs.data, rhs.data, dtype, numbers, not op.step.place.is_backward)
-        )
-        result = Value(data, scaling.two_factors(*lhs.scales or (), *rhs.scales or (), *scales))
-    if choice.gives_weight_gradient and choice.result.bits == 16:  # all of them wait for the optimizer together
-        result = result.holding(scheduling.pinned(scheduling.kept_rounded(result.data)))
-    elif is_convolution and not op.step.place.is_backward:  # or a CPU keeps the float32 original
-        result = result.holding(scheduling.pinned(result.data))
-
-    op.observer.multiplied(op, operands, sizes, result)
-    traced = op.step.outputs[0].aval.dtype
-    return [result if traced == jnp.float32 else Value(result.wide.astype(traced))]
+    narrow_rule = _in_blocks if step.formats[0].block_size else _of_rounded_operands
+    result = narrow_rule(op, functools.partial(_product, op, sizes), *_just_in_time(step, a, b))
+    result = result.holding(_held_narrow(step, result.data))
+    op.observer.multiplied(op, (a, b), sizes, result)
+    if step.result.dtype != jnp.float32:
+        return [Value(result.wide.astype(step.result.dtype))]
+    return [result]
 
 
 def _as_rounded(x: Value) -> tuple[jax.Array, Any, Any]:
     return x.unrounded, x.wide, math.prod(x.scales or [1.0])
 
 
+def _just_in_time(step: Product, *operands: Value) -> list[Value]:
+    early, late = step.early_operand, 1 - step.early_operand
+    delayed = list(operands)
+    delayed[early] = operands[early].holding(scheduling.just_in_time(operands[early].data, operands[late].data))
+    return delayed
+
+
+def _held_narrow(step: Product, data: jax.Array) -> jax.Array:
+    if step.gives_weight_gradient and step.result_format.bits == 16:  # all of them wait for the optimizer together
+        return scheduling.pinned(scheduling.kept_rounded(data))
+    if step.has(Trait.CONVOLVES) and not step.place.is_backward:  # or a CPU keeps the float32 original
+        return scheduling.pinned(data)
+    return data
+
+
 def _product(
-    op: Op, sizes: list[Any], a: jax.Array, b: jax.Array, dtype: Any, precision: Any = None, **params: Any
+    op: Op[Product], sizes: list[Any], a: jax.Array, b: jax.Array, dtype: Any, precision: Any = None, **params: Any
 ) -> jax.Array:
-    return op.bind(a, b, *sizes, precision=precision, preferred_element_type=jnp.dtype(dtype), **params)[0]
+    (result,) = op.bind(a, b, *sizes, precision=precision, preferred_element_type=jnp.dtype(dtype), **params)
+    return result
 
 
-def _in_blocks(op: Op, product: products.Product, a: jax.Array, b: jax.Array, numbers: Any) -> tuple[jax.Array, Any]:
-    choice = op.step.choice
-    formats, dtype = (choice.lhs, choice.rhs), choice.result.dtype
+def _of_rounded_operands(op: Op[Product], product: products.Product, a: Value, b: Value) -> Value:
+    step, scales = op.step, [*(a.scales or ()), *(b.scales or ())]
+    dtype, numbers = step.result_format.dtype, dimension_numbers(step)
+    if step.has(Trait.CONVOLVES):
+        data, *shifts = products.convolve(product, a.data, b.data, dtype, numbers, not step.place.is_backward)
+        return Value(data, scaling.two_factors(*scales, *shifts))
+    data = products.matmul(product, a.data, b.data, dtype, numbers, is_ragged=step.has(Trait.RAGGED))
+    return Value(data, scaling.two_factors(*scales))
 
-    def round(side: int, x: jax.Array, axes: tuple[int, int]) -> microscaling.Blocks:
-        blocks = microscaling.round_blocks(x, formats[side], axes, choice.stochastic[side])
-        outer = functools.partial(math.prod, blocks.outer)
-        parts = lambda: (x, outer(start=blocks.product.astype(x.dtype)), outer(start=blocks.scales))  # noqa: E731
-        op.observer.rounded(op.step, ("lhs", "rhs")[side], formats[side], parts)
-        return blocks
 
-    if op.step.name == "conv_general_dilated":
-        lhs, rhs = microscaling.convolution_operands(a, b, round, op.params)
-        return product(lhs.product, rhs.product, dtype), lhs.outer + rhs.outer
-    if op.step.name == "ragged_dot_general":
-        lhs, rhs = microscaling.ragged_operands(a, b, round, numbers)
-        return products.matmul(product, lhs.product, rhs.product, dtype, numbers), lhs.outer + rhs.outer
-    result = op.step.eqn.outvars[0].aval.update(dtype=dtype)
-    data, outer = microscaling.matmul(a, b, round, numbers, formats, choice.hadamard_size, result)
-    return op.permuted(data), outer
+def _in_blocks(op: Op[Product], product: products.Product, a: Value, b: Value) -> Value:
+    step, round = op.step, functools.partial(_round_blocks, op)
+    dtype, numbers = step.result_format.dtype, dimension_numbers(step)
+    if step.has(Trait.CONVOLVES):
+        lhs, rhs = microscaling.convolution_operands(a.float32, b.float32, round, op.params)
+        return Value(product(lhs.product, rhs.product, dtype), lhs.outer + rhs.outer)
+    if step.has(Trait.RAGGED):
+        lhs, rhs = microscaling.ragged_operands(a.float32, b.float32, round, numbers)
+        return Value(products.matmul(product, lhs.product, rhs.product, dtype, numbers), lhs.outer + rhs.outer)
+    result = step.origin.result_types[0].update(dtype=dtype)
+    data, outer = microscaling.matmul(a.float32, b.float32, round, numbers, step.formats, step.hadamard_size, result)
+    return Value(op.permuted(data), outer)
+
+
+def _round_blocks(op: Op[Product], side: int, x: jax.Array, axes: tuple[int, int]) -> microscaling.Blocks:
+    operand = op.step.operands[side]
+    blocks = microscaling.round_blocks(x, operand.format, axes, operand.is_stochastic)
+
+    def parts() -> tuple[jax.Array, jax.Array, jax.Array]:
+        rounded = math.prod(blocks.outer, start=blocks.product.astype(x.dtype))
+        return x, rounded, math.prod(blocks.outer, start=blocks.scales)
+
+    op.observer.rounded(op.step, SIDES[side], operand.format, parts)
+    return blocks

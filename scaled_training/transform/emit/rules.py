@@ -1,4 +1,4 @@
-"""The rules for steps that round or move narrow data. They carry scales, and decide nothing."""
+"""The rule for each type of step. Rules carry scales, and decide nothing."""
 
 import math
 from collections.abc import Callable
@@ -7,55 +7,66 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import primitives
 
 from ...core import storage
 from ...core.formats import FLOAT32_MAX, Format
 from ...core.numerics import measuring, scaling
 from ...core.scaled_array import ScaledArray, checked, is_scaled
-from ...core.tracing import markers
 from ...core.xla import scheduling
 from ...core.xla.mesh import explicit_spec
-from ..plan.draft import KEEP, MEASURE, ROUND
-from ..plan.formats import Choice
-from ..plan.rounding import NO_RULE
+from ..plan.steps import Custom, Keep, Measure, Move, Product, Purpose, Round, Send, Store, Transfer, WithoutRule
 from ..program import Node, Step
-from ..registry import RULES, Family, family_of
-from .calls import CALLS
-from .operation import Op, Value
+from ..registry import Trait
+from .calls import CALL_RULES
+from .op import Op, Rule
 from .products import multiply
+from .value import Value
 
-_SUMS = ("psum", "psum_invariant", "reduce_scatter")
 # A narrow sum rounds once for each device. Past this many, it travels in float32.
 _MOST_NARROW_TERMS = 16
 
 
-def _measure(op: Op, x: Value) -> list[Value]:
+def rule_for(step: Step) -> Rule | None:
+    """None for a step that runs as written, on true values."""
+    return _BY_TYPE.get(type(step)) or _BY_PRIMITIVE.get(step.origin.primitive)
+
+
+def _measure(op: Op[Measure], x: Value) -> list[Value]:
     op.observer.measured(op.step)
-    return [Value(scaling.measured_scale(x.float32, op.step.choice))]
+    return [Value(scaling.measured_scale(x.float32, op.step.format))]
 
 
-def _round(op: Op, x: Value, *scale: Value) -> list[Value]:
-    exact, scales, format = x.float32, tuple(value.data for value in scale), op.step.choice
-    data = scaling.quantize(exact, format, *scales, may_exceed="again" in op.params)
-    if op.params["role"] == "operand":  # the product reports it
+def _round(op: Op[Round], x: Value, *measured: Value) -> list[Value]:
+    step, exact, scales = op.step, x.float32, tuple(scale.data for scale in measured)
+    data = scaling.quantize(exact, step.format, *scales, may_exceed=step.repeats is not None)
+    if step.purpose is Purpose.OPERAND:  # the product reports it
         return [Value(data, scales, exact=exact if op.observer.compares else None)]
     result = Value(scheduling.kept_rounded(data), scales)  # so that it crosses memory in this type
-    op.observer.rounded(op.step, op.params["role"], format, lambda: (exact, result.wide, math.prod(scales)))
+    op.observer.rounded(step, "activation", step.format, lambda: (exact, result.wide, math.prod(scales)))
     return [result]
 
 
-def _keep(op: Op, *values: Value) -> list[Value]:
+def _keep(op: Op[Keep], *values: Value) -> list[Value]:
     leaves, treedef = jax.tree.flatten(list(values))
     return jax.tree.unflatten(treedef, scheduling.barrier(leaves))
 
 
-def _move(op: Op, x: Value, *others: Value) -> list[Value]:
-    if op.step.name in ("convert_element_type", "reduce_precision"):
+def _move(op: Op[Move], x: Value, *indices: Value) -> list[Value]:
+    if op.step.has(Trait.CASTS):  # one that changes no value
         return [x]
-    return [x.holding(data) for data in op.bind(x.data, *(value.wide for value in others))]
+    return [x.holding(data) for data in op.bind(x.data, *(index.wide for index in indices))]
 
 
-def _narrowed(op: Op, x: Value, format: Format, bound: Callable[[Any], Any] = lambda own: own) -> ScaledArray:
+def _transfer(op: Op[Transfer], x: Value) -> list[Value]:
+    """Nothing can be computed in a host's memory, so data goes as it is. Its scales follow it there."""
+    (data,) = op.bind(x.data)
+    space = jax.typeof(data).memory_space
+    changes_memory = x.scales and space != jax.typeof(x.data).memory_space
+    return [Value(data, jax.device_put(x.scales, space) if changes_memory else x.scales, x.layout)]
+
+
+def _narrowed(op: Op[Any], x: Value, format: Format, bound: Callable[[Any], Any] = lambda own: own) -> ScaledArray:
     op.observer.measured(op.step)
     exact = x.float32
     result = ScaledArray(*scaling.narrow(exact, format, bound(measuring.measure(exact))))
@@ -63,88 +74,107 @@ def _narrowed(op: Op, x: Value, format: Format, bound: Callable[[Any], Any] = la
     return result
 
 
-def _collective(op: Op, x: Value) -> list[Value]:
+def _send(op: Op[Send], x: Value) -> list[Value]:
     """Each device has a scale of its own, so the devices first agree on one that fits them all."""
-    axes = op.params["axes"] if "axes" in op.params else op.params["axis_name"]
-    axes = axes if isinstance(axes, tuple) else (axes,)
-    is_named = not any(isinstance(axis, int) for axis in axes)  # `vmap` turns a named axis into a positional one
-    terms = math.prod(lax.axis_size(axis) for axis in axes) if is_named and op.step.name in _SUMS else 1
-    if not is_named or terms > _MOST_NARROW_TERMS:
+    axes = tuple(jax.tree.leaves(op.params.get("axes", op.params.get("axis_name"))))
+    if any(isinstance(axis, int) for axis in axes):  # `vmap` turns a named axis into a positional one
         return op.as_written(x)
-    agreed = _narrowed(op, x, op.step.choice, lambda own: jnp.minimum(lax.pmax(own, axes) * terms, FLOAT32_MAX))
-    return [Value(op.bind(agreed.data)[0], (agreed.scale,))]
+    terms = math.prod(map(lax.axis_size, axes)) if op.step.has(Trait.SUMS_DEVICES) else 1
+    if terms > _MOST_NARROW_TERMS:
+        return op.as_written(x)
+
+    def agreed_bound(own: jax.Array) -> jax.Array:
+        return jnp.minimum(lax.pmax(own, axes) * terms, FLOAT32_MAX)
+
+    agreed = _narrowed(op, x, op.step.format, agreed_bound)
+    (data,) = op.bind(agreed.data)
+    return [Value(data, (agreed.scale,))]
 
 
-def _custom(op: Op, *values: Value) -> list[Value]:
-    if not any(op.step.choice):
-        return op.as_written(*values)
-    pairs = zip(values, op.step.choice, strict=True)
-    rule: Any = RULES[op.step.name]
-    results = rule(*(_narrowed(op, x, format) if format else x.wide for x, format in pairs), **op.params)
-    results = results if op.step.eqn.primitive.multiple_results else [results]
-    return [_from_user(op.step, result, node) for result, node in zip(results, op.step.outputs, strict=True)]
+def _custom(op: Op[Custom], *values: Value) -> list[Value]:
+    step = op.step
+    operands = [_narrowed(op, x, format) if format else x.wide for x, format in zip(values, step.formats, strict=True)]
+    rule: Any = step.facts.custom_rule
+    results = rule(*operands, **op.params)
+    if not step.origin.primitive.multiple_results:
+        results = [results]
+    return [_from_user(step, result, node) for result, node in zip(results, step.outputs, strict=True)]
 
 
 def _from_user(step: Step, result: Any, node: Node) -> Value:
     result = checked(result) if is_scaled(result) else jnp.asarray(result)
-    if (result.shape, result.dtype) != (node.aval.shape, node.aval.dtype):
+    if (result.shape, result.dtype) != (node.shape, node.dtype):
         raise TypeError(
             f"The rule for '{step.name}' returned {result.dtype}{list(result.shape)} where the primitive, used at "
-            f"{step.source()}, gives {node.aval.str_short()}. Return narrow data as an st.ScaledArray, with its scale."
+            f"{step.origin.line()}, gives {node.aval.str_short()}. Return narrow data as an st.ScaledArray, with its "
+            "scale."
         )
     return Value.of(result)
 
 
-def _after(op: Op, x: Value, stored: Value) -> list[Value]:
-    held = stored.stored_as(stored.layout.format(stored.data)) if stored.has_scalar_scales else None
-    return [x if held is None else x.holding(storage.after_storing(x.data, held))]
-
-
-def _behind(op: Op, x: Value, stored: Value) -> list[Value]:
-    return [x.holding(scheduling.behind(x.data, stored.data))]
-
-
-def _store(op: Op, new: Value, old: Value, seed: Value, keep_old: Value) -> list[Value]:
-    format, stay_positive = op.step.choice, op.params["stay_positive"]
+def _store(op: Op[Store], new: Value, old: Value, seed: Value, keep_old: Value) -> list[Value]:
+    format, stay_positive = op.step.format, op.params["stay_positive"]
     if op.params["format"] is not None:  # `as_scaled_array`
-        return [Value.of(storage.to_scaled(new.float32, format))]
-    keep = False if op.step.inputs[3].is_literal and not keep_old.data else keep_old.data
-    if format is not None and (held := old.stored_as(format)) is not None:
-        return [Value.of(storage.store(new.wide, held, seed.data, keep, stay_positive))]
+        return [Value.of(storage.to_scaled(new.float32, op.params["format"]))]
+    never_keeps = op.step.inputs[3].is_zero
+    keep = False if never_keeps else keep_old.data
+    stored = None if format is None else old.stored_as(format)
+    if stored is not None:
+        return [Value.of(storage.store(new.wide, stored, seed.data, keep, stay_positive))]
     chosen = jnp.where(keep, old.wide, new.wide)
-    return [Value.of(chosen if format is None else storage.to_scaled(chosen, format, seed.data, stay_positive))]
+    if format is None:
+        return [Value(chosen)]
+    return [Value.of(storage.to_scaled(chosen, format, seed.data, stay_positive))]
 
 
-def _scatter_add(op: Op, *values: Value) -> list[Value]:
-    """One update for each row, as in a cross-entropy's gradient, is a selection, which fuses. A scatter doesn't."""
-    (operand, indices, updates), numbers = (value.wide for value in values), op.params["dimension_numbers"]
-    rows = tuple(range(jnp.ndim(operand) - 1))
-    is_by_row = rows and numbers.operand_batching_dims == numbers.scatter_indices_batching_dims == rows
-    is_single = not numbers.update_window_dims and jnp.size(updates) == math.prod(operand.shape[:-1])
-    if not (is_by_row and is_single) or op.params["mode"] is lax.GatherScatterMode.CLIP:
-        return [Value(*op.bind(operand, indices, updates))]
-    index, update = (jnp.reshape(x, (*operand.shape[:-1], 1)) for x in (indices, updates))
-    sharding = jax.typeof(operand).sharding if any(explicit_spec(operand)) else None
-    is_target = index.astype(int) == lax.broadcasted_iota(int, operand.shape, len(rows), out_sharding=sharding)
-    return [Value(jnp.where(is_target, operand + update, operand))]
-
-
-def _without_rule(op: Op, *values: Value) -> list[Value]:
+def _without_rule(op: Op[WithoutRule], *values: Value) -> list[Value]:
     op.observer.lacked_rule(op.step)
     return op.as_written(*values)
 
 
-_BY_NAME: dict[str, Any] = {MEASURE: _measure, ROUND: _round, KEEP: _keep, "scatter-add": _scatter_add}
-_BY_NAME |= {markers.store_p.name: _store, scheduling.after_p.name: _after, scheduling.behind_p.name: _behind}
-_BY_FAMILY: dict[Family | None, Any] = {Family.CUSTOM: _custom, Family.COLLECTIVES: _collective}
+def _after(op: Op[Step], x: Value, stored: Value) -> list[Value]:
+    held = stored.stored_as(stored.layout.format(stored.data)) if stored.has_scalar_scales else None
+    return [x if held is None else x.holding(storage.after_storing(x.data, held))]
 
 
-def rule_for(step: Step) -> Callable[..., list[Value]] | None:
-    """None for a step that runs as written, on true values."""
-    if step.programs:
-        return CALLS[step.name]
-    if step.name in _BY_NAME or step.choice is None:
-        return _BY_NAME.get(step.name)
-    if isinstance(step.choice, Choice):
-        return multiply
-    return _without_rule if step.choice is NO_RULE else _BY_FAMILY.get(family_of(step), _move)
+def _behind(op: Op[Step], x: Value, stored: Value) -> list[Value]:
+    return [x.holding(scheduling.behind(x.data, stored.data))]
+
+
+def _scatter_add(op: Op[Step], *values: Value) -> list[Value]:
+    """One update for each row, as in a cross-entropy's gradient, is a selection, which fuses. A scatter doesn't."""
+    if not _updates_each_row_once(op.step):
+        return op.as_written(*values)
+    operand, indices, updates = (value.wide for value in values)
+    index, update = (jnp.reshape(x, (*operand.shape[:-1], 1)) for x in (indices, updates))
+    sharding = jax.typeof(operand).sharding if any(explicit_spec(operand)) else None
+    columns = lax.broadcasted_iota(int, operand.shape, operand.ndim - 1, out_sharding=sharding)
+    return [Value(jnp.where(index.astype(int) == columns, operand + update, operand))]
+
+
+def _updates_each_row_once(scatter: Step) -> bool:
+    operand, _, updates = scatter.inputs
+    numbers, rows = scatter.params["dimension_numbers"], tuple(range(len(operand.shape) - 1))
+    is_by_row = bool(rows) and numbers.operand_batching_dims == numbers.scatter_indices_batching_dims == rows
+    is_single = not numbers.update_window_dims and updates.size == math.prod(operand.shape[:-1])
+    return is_by_row and is_single and scatter.params["mode"] is not lax.GatherScatterMode.CLIP
+
+
+_BY_TYPE: dict[type[Step], Rule] = {
+    Product: multiply,
+    Measure: _measure,
+    Round: _round,
+    Keep: _keep,
+    Move: _move,
+    Transfer: _transfer,
+    Store: _store,
+    Send: _send,
+    Custom: _custom,
+    WithoutRule: _without_rule,
+    **CALL_RULES,
+}
+_BY_PRIMITIVE: dict[Any, Rule] = {
+    scheduling.after_p: _after,
+    scheduling.behind_p: _behind,
+    primitives.scatter_add_p: _scatter_add,
+}

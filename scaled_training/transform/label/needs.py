@@ -1,97 +1,114 @@
-"""What each value feeds, and so how much rounding it can bear."""
+"""Finds the products that can't bear their policy's operands. plan/formats.py says what each of them gets.
+
+To keep another kind of product wide, add a `Need`, the set of products that have it, and its remedy there.
+"""
 
 import enum
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable
 
 import jax.numpy as jnp
 from jax import lax
 
+from ..axes import has_a_vector
+from ..flow import Flow, is_linear, is_numerator, through_moves
 from ..program import Node, Step
-from ..registry import Family, family_of
-from .flow import CARRY, Flow, is_linear, is_move, is_product
-
-_PERIODIC = ("sin", "cos", "tan", "sinpi", "cospi", "tanpi")
-_EXPONENTIALS, _RUNNING = ("exp", "exp2"), "cumlogsumexp"
+from ..registry import Family, Trait
+from .layers import Layers
 
 
-class Need(enum.IntEnum):
-    """Why a product can't be 8 bits wide, from the mildest reason up."""
+class Need(enum.Enum):
+    """Why a product needs more bits."""
 
-    NOTHING = 0
-    PROBABILITIES = 1  # it averages with a softmax's result
-    SOFTMAX = 2
-    RANKING = 3
-    ANGLE = 4
-    REQUEST = 5
+    REQUEST = enum.auto()  # the user's `precision=` asks for float32
+    INTEGER = enum.auto()  # it counts, or what comes of it is cast to an integer
+    ANGLE = enum.auto()  # it feeds a sine, where many turns leave few bits for the last one
+    RANKING = enum.auto()  # it feeds `top_k`, `argmax` or `sort`, as a router does
+    SOFTMAX = enum.auto()  # it feeds a softmax, which turns an error in a logit into a ratio
+    PREDICTION = enum.auto()  # it is a last layer that feeds a ranking, and no gradient depends on that
+    PROBABILITIES = enum.auto()  # it averages with a softmax's result
+    LAST_LAYER = enum.auto()  # no later layer averages its errors out
 
 
 class Needs:
-    def __init__(self, flow: Flow, fed_back: Sequence[Node], gradients: Collection[Node]) -> None:
+    """`amplified` holds the values that lie between a product and a sine, a ranking or a softmax."""
+
+    def __init__(self, flow: Flow, gradients: set[Node], layers: Layers) -> None:
         self._flow, self._gradients = flow, gradients
-        forward = [step for step in flow.steps if not step.place.is_backward]
-        summed = flow.upstream((step.inputs[0] for step in forward if step.name in ("reduce_sum", "cumsum")), _weighs)
-        softmaxes = [step for step in forward if step.name in _EXPONENTIALS and step.outputs[0] in summed]
-        self._probabilities = flow.downstream((step.outputs[0] for step in softmaxes), _weighs)
-        waves = [s for s in forward if s.name == "exp" and s.inputs[0].has_type(jnp.complexfloating)]
-        ranks = [step for step in forward if family_of(step) is Family.RANKS]
-        self._feeds = {
-            Need.ANGLE: self._angles([s.inputs[0] for s in waves + [s for s in forward if s.name in _PERIODIC]]),
-            Need.RANKING: self._behind([x for step in ranks for x in step.inputs[: step.params.get("num_keys", 1)]]),
-            Need.SOFTMAX: self._behind([s.inputs[0] for s in softmaxes + [s for s in forward if s.name == _RUNNING]]),
+        self._forward = [step for step in flow.steps if not step.place.is_backward]
+        exponentials = self._softmax_exponentials()
+        angles = self._angles()
+        ranked = self._back_to_products(self._ranked_operands())
+        logits = self._back_to_products(step.inputs[0] for step in exponentials + self._having(Trait.NORMALIZES))
+        self.amplified = angles | ranked | logits
+
+        last_layers = layers.last_in(flow)
+        is_evaluation = not any(step.place.is_backward for step in flow.steps)
+        predictions = last_layers & ranked if is_evaluation else set()
+        self._results_with = {
+            Need.REQUEST: {step.result for step in flow.products if _asks_for_float32(step.params["precision"])},
+            Need.INTEGER: self._cast_to_integers() | self._counts(),
+            Need.ANGLE: angles,
+            Need.RANKING: ranked - predictions,
+            Need.SOFTMAX: logits,
+            Need.PREDICTION: predictions,
+            Need.PROBABILITIES: self._averages(exponentials),
+            Need.LAST_LAYER: last_layers,
         }
-        # Values whose small entries, or small differences, decide a result.
-        sensitive = [x for step in flow.steps for x in self._sensitive_operands(step)]
-        self.fragile = flow.upstream(sensitive, self._keeps_entries).union(*self._feeds.values())
-        # In a loop's carry, or a result that is fed back, small changes have to add up too.
-        carries = [step.inputs[1] for step in flow.steps if step.name == CARRY]
-        self.exact = self.fragile | flow.upstream([*fed_back, *carries], self._keeps_entries)
 
-    def of(self, product: Step) -> Need:
-        if _asks_for_float32(product.params["precision"]):
-            return Need.REQUEST
-        averages = not self._probabilities.isdisjoint(product.inputs) and not product.place.is_backward
-        fed = (need for need, nodes in self._feeds.items() if product.outputs[0] in nodes)
-        return next(fed, Need.PROBABILITIES if averages else Need.NOTHING)
+    def of(self, product: Step) -> frozenset[Need]:
+        return frozenset(need for need, results in self._results_with.items() if product.result in results)
 
-    def _behind(self, nodes: list[Node]) -> set[Node]:
-        """Everything forward that these are computed from, as far back as the last matmuls."""
-        return self._flow.upstream(nodes, lambda step, x: not is_product(step) and x not in self._gradients)
+    def _having(self, trait: Trait) -> list[Step]:
+        return [step for step in self._forward if step.has(trait)]
 
-    def _angles(self, seeds: list[Node]) -> set[Node]:
+    def _back_to_products(self, nodes: Iterable[Node]) -> set[Node]:
+        """Everything forward that these are computed from, as far back as the last products."""
+        return self._flow.upstream(nodes, lambda step, x: not step.is_product and x not in self._gradients)
+
+    def _softmax_exponentials(self) -> list[Step]:
+        """An exponential that is summed. That of a SiLU or a softplus is not."""
+        summed = self._flow.upstream((step.inputs[0] for step in self._having(Trait.TOTALS)), _weighs)
+        return [step for step in self._having(Trait.EXPONENTIAL) if step.result in summed]
+
+    def _averages(self, exponentials: list[Step]) -> set[Node]:
+        probabilities = self._flow.downstream((step.result for step in exponentials), _weighs)
+        return {step.result for step in self._forward if step.is_product and not probabilities.isdisjoint(step.inputs)}
+
+    def _ranked_operands(self) -> list[Node]:
+        """What `sort` only carries along is not ranked."""
+        rankings = [step for step in self._forward if step.family is Family.RANKS]
+        return [node for step in rankings for node in step.inputs[: step.params.get("num_keys", 1)]]
+
+    def _angles(self) -> set[Node]:
         """An angle may be many turns large, so a linear map of a product, as in `(x @ a) @ b`, is an angle too."""
-        angles = self._behind(seeds)
-        products = [step.outputs[0] for step in self._flow.products if step.outputs[0] in angles]
-        linear = self._flow.upstream(products, lambda step, x: is_product(step) or is_linear(step, x))
-        return angles | linear.difference(self._gradients)
+        waves = [step for step in self._having(Trait.EXPONENTIAL) if step.result.has_type(jnp.complexfloating)]
+        angles = self._back_to_products(step.inputs[0] for step in waves + self._having(Trait.PERIODIC))
+        products = [step.result for step in self._flow.products if step.result in angles]
+        mapped = self._flow.upstream(products, lambda step, x: step.is_product or is_linear(step, x))
+        return angles | (mapped - self._gradients)
 
-    def _keeps_entries(self, step: Step, operand: Node) -> bool:
-        """A sum or a matmul averages rounding errors out. What an optimizer does with a gradient is its own affair."""
-        absorbs = is_product(step) or (family_of(step) is Family.REDUCES and operand is step.inputs[-1])
-        return not absorbs and (step.place.is_backward or operand not in self._gradients)
+    def _cast_to_integers(self) -> set[Node]:
+        """Any error behind such a cast can change the integer, so this goes back through products too."""
+        cast = [step.inputs[0] for step in self._having(Trait.CASTS) if step.result.has_type(jnp.integer)]
+        return self._flow.upstream(set(cast) - self._gradients, lambda _, x: x not in self._gradients)
 
-    def _sensitive_operands(self, step: Step) -> Iterator[Node]:
-        family, operands = family_of(step), step.inputs
-        if step.name == "div":
-            operands = operands[1:]
-        elif step.name == "convert_element_type":
-            operands = [] if step.outputs[0].has_type(jnp.inexact) else operands
-        elif family is Family.COMPARES:
-            operands = operands if len(operands) == 2 and not any(x.is_literal for x in operands) else []
-        elif family not in (Family.SENSITIVE, Family.WIDE, None) or is_move(step):
-            is_root = step.name in ("sqrt", "cbrt") or (step.name == "integer_pow" and step.params["y"] < 0)
-            operands = operands if is_root else []
-        return (x for x in operands if step.place.is_backward or x not in self._gradients)
+    def _counts(self) -> set[Node]:
+        """Sums of whole numbers, such as one-hot rows, that are written as a product with a vector."""
+        converted = [step.result for step in self._having(Trait.CASTS) if not step.inputs[0].has_type(jnp.inexact)]
+        whole = self._flow.downstream(converted, through_moves)
+        sums = [step for step in self._forward if step.is_product and has_a_vector(step)]
+        return {step.result for step in sums if not whole.isdisjoint(step.factors)}
 
 
 def _weighs(step: Step, operand: Node) -> bool:
     """What stands between a softmax's exponential and its sum or its matmul: masks, dropout, normalizing."""
-    is_numerator = step.name == "div" and operand is step.inputs[0]
-    return is_move(step) or is_numerator or step.name in ("mul", "select_n", "concatenate")
+    return step.is_move or is_numerator(step, operand) or step.has(Trait.MULTIPLIES | Trait.CHOOSES | Trait.JOINS)
 
 
 def _asks_for_float32(precision: object) -> bool:
     if isinstance(precision, lax.DotAlgorithmPreset):
-        return precision.name.startswith(("F32", "F64", "TF32")) or "_X" in precision.name
+        has_several_passes = "_X" in precision.name
+        return has_several_passes or precision.name.startswith(("F32", "F64", "TF32"))
     if isinstance(precision, lax.DotAlgorithm):
         return jnp.dtype(precision.lhs_precision_type).itemsize * precision.lhs_component_count >= 4
     return isinstance(precision, tuple) and any(each != lax.Precision.DEFAULT for each in precision)

@@ -5,24 +5,32 @@ import dataclasses
 from ..label import Labels
 from ..program import Program
 from .draft import Draft, Held
-from .results import Export, plan_result
+from .results import Export, plan_results
 from .rounding import Rounder
 from .saving import Kept, plan_loops, plan_saving
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    program: Program  # the traced one, with its measuring, rounding and recomputation as steps, and each step's formats
-    kept: list[Kept]  # the values that wait for the backward pass
-    exports: list[Export]  # how each result leaves
+    """
+    Attributes:
+      program: the traced one, in which each step that isn't run as written has one of the types of `steps`.
+      kept: the values that wait for the backward pass.
+      exports: how each result leaves.
+    """
+
+    program: Program
+    kept: list[Kept]
+    exports: list[Export]
 
 
-def make_plan(program: Program, labels: Labels, scaled_results: bool) -> Plan:
-    arguments = zip(program.inputs, labels.arguments, strict=True)
-    draft = Draft({node: Held(leaf.stored, leaf.scale_axes) for node, leaf in arguments if leaf.stored})
-    planned = Rounder(labels, draft).rewrite(program.pruned())
+def make_plan(labels: Labels, plain_results: bool) -> Plan:
+    draft = Draft()
+    for node, leaf in zip(labels.program.inputs, labels.arguments, strict=True):
+        if leaf.stored:
+            draft.held[node] = Held(leaf.stored, leaf.scale_axes)
+    program = Rounder(labels, draft).rewrite(labels.program.pruned())
     plan_loops(draft)
-    planned = planned.pruned()
-    kept = plan_saving(planned, draft)
-    exports = [plan_result(labels, index, node, scaled_results) for index, node in enumerate(program.outputs)]
-    return Plan(planned, kept, exports)
+    program = program.pruned()
+    kept = plan_saving(program, draft)
+    return Plan(program, kept, plan_results(labels, plain_results))

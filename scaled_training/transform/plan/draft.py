@@ -8,56 +8,83 @@ import jax
 import jax.numpy as jnp
 
 from ...core.formats import Format
-from ..program import Node, Step
-
-MEASURE = "(measure)"  # x -> the scale that fits it into the step's `choice`
-ROUND = "(round)"  # x, and its scale if the format has one -> x in that format
-KEEP = "(keep)"  # the same values, behind a barrier: what is computed from them can't be shared with the forward pass
+from ..program import Node, Scan, Step
+from .steps import Measure, Purpose, Round
 
 
 @dataclasses.dataclass(frozen=True)
 class Held:
-    """How a float32 node is really held."""
+    """How a float32 node is really held.
+
+    Attributes:
+      scale_axes: how many leading axes its scale is stacked along.
+      is_measured: whether its scale fits it. A float16 convolution's result has room to spare, and is no operand yet.
+    """
 
     format: Format
     scale_axes: int = 0
-    is_measured: bool = True  # a float16 convolution's result has room to spare, and is no operand yet
+    is_measured: bool = True
 
     @property
     def can_move(self) -> bool:
         """Whether primitives can take the data as it is."""
         return self.format.signed and not self.format.block_size and not self.scale_axes
 
-    def sliced(self) -> Held | None:
-        return None if self.format.block_size else Held(self.format, max(self.scale_axes - 1, 0), self.is_measured)
+    def sliced(self) -> Held:
+        return dataclasses.replace(self, scale_axes=max(self.scale_axes - 1, 0))
 
     def stacked(self) -> Held:
-        return Held(self.format, self.scale_axes + 1, self.is_measured)
+        return dataclasses.replace(self, scale_axes=self.scale_axes + 1)
 
 
 @dataclasses.dataclass
 class Draft:
-    held: dict[Node, Held]  # the nodes that are not held in their traced type
-    copies: dict[Node, Format] = dataclasses.field(default_factory=dict)  # the format that a node may be kept in
-    anchors: set[Node] = dataclasses.field(default_factory=set)  # never recomputed
-    loops: list[tuple[Step, Step]] = dataclasses.field(default_factory=list)  # each forward scan, with its backward one
+    """
+    Attributes:
+      held: the nodes that are not held in their traced type.
+      copies: the narrower format that a node may be kept in.
+      streams: nodes that cross memory in any case, and are never recomputed.
+      loops: each forward scan, with its backward one.
+    """
 
-    def like(self, node: Node, held: Held | None = None, aval: object = None) -> Node:
-        new = Node(aval or node.aval)
-        if held := held or self.held.get(node):
-            self.held[new] = held
+    held: dict[Node, Held] = dataclasses.field(default_factory=dict)
+    copies: dict[Node, Format] = dataclasses.field(default_factory=dict)
+    streams: set[Node] = dataclasses.field(default_factory=set)
+    loops: list[tuple[Scan, Scan]] = dataclasses.field(default_factory=list)
+
+    def like(self, node: Node) -> Node:
+        """A new node that is held as this one is."""
+        new = Node(node.aval)
+        if node in self.held:
+            self.held[new] = self.held[node]
         return new
 
-    def rounding(self, node: Node, format: Format, served: Step, role: str, result: Node | None = None) -> list[Step]:
-        """Steps whose last one gives the node in a per-tensor format. Only a measured scale rounds."""
-        step = served.replace(name=ROUND, params={"role": role}, programs=[], permutation=None, choice=format)
-        scales = [] if format.ceiling is None else [Node(jax.core.ShapedArray((), jnp.float32))]
+    def stack_of(self, node: Node, length: int) -> Node:
+        stack = Node(jax.core.ShapedArray((length, *node.shape), node.dtype))
+        if node in self.held:
+            self.held[stack] = self.held[node].stacked()
+        return stack
+
+    def rounding(
+        self, node: Node, format: Format, served: Step, purpose: Purpose, result: Node | None = None
+    ) -> list[Step]:
+        """Steps whose last one gives the node in a format without blocks. Only a measured scale rounds."""
+        steps: list[Step] = []
+        if format.ceiling is not None:
+            scale = Node(jax.core.ShapedArray((), jnp.float32))
+            steps.append(serving(served, Measure, [node], [scale], format=format))
         result = result or Node(node.aval.update(dtype=jnp.dtype(jnp.float32)))
         self.held[result] = Held(format)
-        measures = [step.replace(name=MEASURE, inputs=[node], outputs=[scale]) for scale in scales]
-        return [*measures, step.replace(inputs=[node, *scales], outputs=[result])]
+        inputs = [node, *(step.result for step in steps)]
+        return [*steps, serving(served, Round, inputs, [result], format=format, purpose=purpose)]
 
-    def bytes(self, node: Node, copied: bool = False) -> int:
-        format = (copied and self.copies.get(node)) or (node in self.held and self.held[node].format)
-        itemsize = format.dtype.itemsize if format else getattr(getattr(node.aval, "dtype", None), "itemsize", 0)
-        return node.size * itemsize
+    def bytes(self, node: Node) -> int:
+        dtype = self.held[node].format.dtype if node in self.held else node.dtype
+        return node.size * getattr(dtype, "itemsize", 0)
+
+
+def serving(served: Step, kind: type[Step], inputs: list[Node], outputs: list[Node], **fields: object) -> Step:
+    """A step of the plan's own. It has the place and the source line of the step that it serves."""
+    name = f"({kind.__name__.lower()})"
+    step = served.as_a(kind, name=name, inputs=inputs, outputs=outputs, **fields)
+    return step.replace(params={}, programs=(), permutation=None)

@@ -1,78 +1,137 @@
 """The formats of each product, and of what lies between products."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax.numpy as jnp
 
 from ...core.formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, Format
 from ...core.policy import Policy
-from ..label import Labels, Role
-from ..label.needs import Need
+from ..axes import has_a_vector
+from ..label import Labels, Need, Role
 from ..program import Node, Step
-
-_REASONS = {
-    Need.PROBABILITIES: "averages with a softmax",
-    Need.SOFTMAX: "feeds a softmax",
-    Need.RANKING: "feeds a ranking",
-    Need.ANGLE: "feeds a sine",
-    Need.REQUEST: "asks for precision",
-}
+from ..registry import Trait
+from .steps import Operand, Product
 
 
 @dataclasses.dataclass(frozen=True)
-class Choice:
-    """A product's formats. `result` is the type that it writes; its scale is the product of its operands'."""
+class Remedy:
+    """What a product that has a need gets, unless the user has named its policy.
 
-    lhs: Format
-    rhs: Format
-    result: Format
+    Attributes:
+      reason: what `st.plan` says.
+      least: the format that narrower operands are widened to. None is the policy's `activations`.
+      wide_result: whether its result is float32.
+      is_exact: whether it must use all of float32's bits.
+      applies: whether the remedy is for this product, which may be the one with the need or its backward twin.
+    """
+
     reason: str
-    need: Need
-    gives_weight_gradient: bool
-    waits: int  # the operand that is likely to be ready long before the other
-    stochastic: tuple[bool, ...]  # for each operand
-    hadamard_size: int
+    least: Format | None
+    wide_result: bool = False
+    is_exact: bool = False
+    applies: Callable[[Step, Role], bool] = lambda product, role: True
+
+
+def _is_forward(product: Step, role: Role) -> bool:
+    """An error in an angle or a count is amplified. One in its gradient is not."""
+    return not product.place.is_backward
+
+
+def _has_no_weights(product: Step, role: Role) -> bool:
+    return not role.parameter
+
+
+# Which products stay wide. The first remedy that applies is taken, so the widest come first.
+REMEDIES = {
+    Need.REQUEST: Remedy("asks for precision", FLOAT32, wide_result=True),
+    Need.INTEGER: Remedy("becomes an integer", FLOAT32, wide_result=True, is_exact=True, applies=_is_forward),
+    Need.ANGLE: Remedy("feeds a sine", FLOAT32, wide_result=True, is_exact=True, applies=_is_forward),
+    Need.RANKING: Remedy("feeds a ranking", None, wide_result=True),
+    Need.SOFTMAX: Remedy("feeds a softmax", BFLOAT16),
+    Need.PREDICTION: Remedy("is the last layer", BFLOAT16, wide_result=True),
+    Need.PROBABILITIES: Remedy("averages with a softmax", BFLOAT16, applies=_has_no_weights),
+    Need.LAST_LAYER: Remedy("is the last layer", BFLOAT16),
+}
 
 
 def between_products(policy: Policy) -> Format:
     """bfloat16 needs no measuring, and is far finer than 8-bit operands."""
-    return BFLOAT16 if policy.operands.bits <= 8 and policy.activations == FLOAT16 else policy.activations
+    if policy.operands.bits <= 8 and policy.activations == FLOAT16:
+        return BFLOAT16
+    return policy.activations
 
 
-def choose(step: Step, labels: Labels) -> tuple[Choice, Role]:
+def plan_product(step: Step, labels: Labels) -> tuple[Product, Role]:
     """Where a backward product may belong to several layers, the widest of them decides."""
-    options = [(_choose(step, labels, role), role) for role in labels.roles(step)]
-    return max(options, key=lambda option: (option[0].lhs.bits, option[0].lhs == FLOAT16))
+    options = [(_plan_product(step, labels, role), role) for role in labels.roles(step)]
+    return max(options, key=lambda option: _width(option[0].formats[0]))
 
 
-def _choose(step: Step, labels: Labels, role: Role) -> Choice:
-    policy, need = role.policy, role.need
-    # An error in an angle is amplified. One in its gradient is not.
-    if (need is Need.ANGLE and step.place.is_backward) or (need is Need.PROBABILITIES and role.parameter):
-        need = Need.NOTHING
-    lhs, rhs = (_operand_format(x, labels, role) for x in step.factors)
+def _width(format: Format) -> tuple[int, int]:
+    return format.bits, format.grid.mantissa_bits
+
+
+def _plan_product(step: Step, labels: Labels, role: Role) -> Product:
+    policy = role.policy
+    remedies = [remedy for need, remedy in REMEDIES.items() if need in role.needs and remedy.applies(step, role)]
+    formats, reason = _formats_by_policy(step, labels, role), role.chosen_by or "policy"
+    if remedies and not role.chosen_by:
+        least = remedies[0].least
+        if formats[0].bits < (least or BFLOAT16).bits:
+            formats, reason = [least or policy.activations] * 2, remedies[0].reason
+
+    lhs, rhs = (
+        Operand(format, is_stochastic=policy.stochastic_gradients and node in labels.gradients)
+        for node, format in zip(step.factors, formats, strict=True)
+    )
+    is_wide = any(remedy.wide_result for remedy in remedies) or _is_written_wide(step, labels, role)
+    return step.as_a(
+        Product,
+        parameter=role.parameter,
+        module=role.module,
+        operands=(lhs, rhs),
+        result_format=FLOAT32 if is_wide else _result_format(step, lhs.format, policy),
+        reason=reason,
+        is_exact=any(remedy.is_exact for remedy in remedies),
+        gives_scores=Need.SOFTMAX in role.needs and step not in labels.layers,
+        gives_weight_gradient=role.gives_weight_gradient,
+        early_operand=_early_operand(step, labels),
+        hadamard_size=policy.hadamard_size if role.sums_over_examples else 0,
+    )
+
+
+def _formats_by_policy(step: Step, labels: Labels, role: Role) -> list[Format]:
+    lhs, rhs = (_operand_format(node, labels, role) for node in step.factors)
     if lhs.dtype == rhs.dtype == E5M2.dtype:  # no accelerator multiplies E5M2 by E5M2
         rhs = Format(E4M3.dtype, rhs.block_size)
-    reason = role.chosen_by or "policy"
-    if not role.chosen_by and need and lhs.bits < (32 if need >= Need.ANGLE else 16):
-        lhs = rhs = FLOAT32 if need >= Need.ANGLE else policy.activations if need is Need.RANKING else BFLOAT16
-        reason = _REASONS[need]
-
-    leaves_as_it_is = step.outputs[0] in labels.returned and not role.gives_weight_gradient
-    if FLOAT32 in (lhs, policy.activations) or need >= Need.RANKING or leaves_as_it_is or step.outputs[0].size == 1:
-        result = FLOAT32
-    elif lhs == FLOAT16:  # its result has no measured scale yet, but cuDNN writes nothing else
-        result = FLOAT16 if step.name == "conv_general_dilated" else FLOAT32
-    else:
-        is_fine_enough = lhs.bits <= 8 or BFLOAT16 in (lhs, between_products(policy))
-        result = BFLOAT16 if is_fine_enough and not step.outputs[0].has_type(jnp.float16) else FLOAT32
-    waits = min(1, 0, key=lambda i: (step.inputs[i] in labels.gradients, step.inputs[i] not in labels.weights))
-    stochastic = tuple(policy.stochastic_gradients and x in labels.gradients for x in step.factors)
-    mixed = policy.hadamard_size if role.sums_over_examples else 0
-    return Choice(lhs, rhs, result, reason, need, role.gives_weight_gradient, waits, stochastic, mixed)
+    return [lhs, rhs]
 
 
 def _operand_format(node: Node, labels: Labels, role: Role) -> Format:
     if node in labels.gradients:
         return role.policy.gradient_operands
-    return (node is role.weight and role.policy.weight_operands) or role.policy.operands
+    if node is role.weight and role.policy.weight_operands:
+        return role.policy.weight_operands
+    return role.policy.operands
+
+
+def _is_written_wide(step: Step, labels: Labels, role: Role) -> bool:
+    """Whether narrowing the result would save nothing: it leaves as float32, or is far smaller than an operand."""
+    leaves_as_it_is = step.result in labels.demands_on(step.result).returned and not role.gives_weight_gradient
+    return leaves_as_it_is or step.result.size == 1 or has_a_vector(step)
+
+
+def _result_format(step: Step, operands: Format, policy: Policy) -> Format:
+    if FLOAT32 in (operands, policy.activations):
+        return FLOAT32
+    if operands == FLOAT16:  # the result has no measured scale yet, but cuDNN writes nothing else
+        return FLOAT16 if step.has(Trait.CONVOLVES) else FLOAT32
+    is_fine_enough = operands.bits <= 8 or BFLOAT16 in (operands, between_products(policy))
+    return BFLOAT16 if is_fine_enough and not step.result.has_type(jnp.float16) else FLOAT32
+
+
+def _early_operand(step: Step, labels: Labels) -> int:
+    """A weight is ready first, and a gradient last."""
+    lhs, rhs = ((node in labels.gradients, node not in labels.weights) for node in step.factors)
+    return 0 if lhs < rhs else 1

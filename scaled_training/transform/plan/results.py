@@ -8,35 +8,73 @@ import jax.numpy as jnp
 from ...core.formats import Format
 from ...core.layout import PLAIN, Layout
 from ..label import Labels
-from ..program import Node
 
-Rounding = enum.Enum("Rounding", "NONE STORED NEAREST STOCHASTIC")  # STORED: it is held in that format already
+
+class Rounding(enum.Enum):
+    NONE = enum.auto()  # it is a plain array
+    STORED = enum.auto()  # it is held in that format already
+    NEAREST = enum.auto()
+    STOCHASTIC = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
 class Export:
+    """`like` is the layout of the argument that the result is a version of."""
+
     rounding: Rounding = Rounding.NONE
     format: Format | None = None
-    like: Layout = PLAIN  # of the argument that it is a version of
+    like: Layout = PLAIN
 
 
-def plan_result(labels: Labels, index: int, node: Node, scaled_results: bool) -> Export:
-    """State comes back held as it was given. Other results are plain, or with `scaled_results`, activations."""
-    versions, stored, activations = labels.versions, labels.stored.get(node), labels.policy.activations
-    if labels.results[index].slot or index in versions.carried:
-        argument = versions.of_states.get(index, versions.carried.get(index))
-        if argument is None:
-            return Export(Rounding.STORED, stored) if stored and labels.results[index].slot else Export()
-        leaf = labels.arguments[argument]
-        if leaf.stored is None or not node.has_type(jnp.floating):
-            return Export()
-        if stored == leaf.stored:
-            return Export(Rounding.STORED, stored, leaf.layout)
-        # What may as well be an activation is not squeezed into the 8 bits that an argument had.
-        keeps_format = leaf.slot or leaf.stored.bits > 8 or (leaf.path and versions.only_updates(argument, index))
-        return Export(Rounding.STOCHASTIC, leaf.stored if keeps_format else activations, leaf.layout)
-    if scaled_results and stored:
-        return Export(Rounding.STORED, stored)
-    if scaled_results and node in labels.derived and node.shape and node.has_type(jnp.float32):
-        return Export(Rounding.NEAREST, activations)
-    return Export()
+_PLAIN = Export()
+
+
+def plan_results(labels: Labels, plain_results: bool) -> list[Export]:
+    """State comes back held as it was given. With `plain_results`, or with no scaled argument, all else is plain."""
+    may_scale = not plain_results and any(leaf.stored for leaf in labels.arguments)
+    has_state = any(leaf.slot for leaf in labels.arguments)
+    has_train_state = any(leaf.slot and leaf.stored and not leaf.is_optimizer_state for leaf in labels.arguments)
+    exports = []
+    for index, leaf in enumerate(labels.results):
+        if leaf.slot:
+            exports.append(_of_state(labels, index))
+        elif not may_scale:
+            exports.append(_PLAIN)
+        elif index in labels.versions.carried and not has_train_state:
+            exports.append(_as_version(labels, index, labels.versions.carried[index]))
+        elif has_state:
+            exports.append(_as_stored(labels, index))
+        else:
+            exports.append(_as_activation(labels, index))
+    return exports
+
+
+def _of_state(labels: Labels, index: int) -> Export:
+    argument = labels.versions.of_states.get(index)
+    return _as_stored(labels, index) if argument is None else _as_version(labels, index, argument)
+
+
+def _as_stored(labels: Labels, index: int) -> Export:
+    """Plain, unless it is an argument that passes through, or the function itself has stored it."""
+    stored = labels.stored.get(labels.program.outputs[index])
+    return _PLAIN if stored is None else Export(Rounding.STORED, stored)
+
+
+def _as_version(labels: Labels, index: int, argument: int | None) -> Export:
+    if argument is None:
+        return _PLAIN
+    node, leaf = labels.program.outputs[index], labels.arguments[argument]
+    if leaf.stored is None or not node.has_type(jnp.floating):
+        return _PLAIN
+    if labels.stored.get(node) == leaf.stored:
+        return Export(Rounding.STORED, leaf.stored, leaf.layout)
+    # What may as well be an activation is not squeezed into the 8 bits that an argument had.
+    keeps_format = leaf.slot or leaf.stored.bits > 8 or (leaf.path and labels.versions.only_updates(argument, index))
+    return Export(Rounding.STOCHASTIC, leaf.stored if keeps_format else labels.policy.activations, leaf.layout)
+
+
+def _as_activation(labels: Labels, index: int) -> Export:
+    node = labels.program.outputs[index]
+    if node not in labels.stored and node in labels.derived and node.shape and node.has_type(jnp.float32):
+        return Export(Rounding.NEAREST, labels.policy.activations)
+    return _as_stored(labels, index)

@@ -1,163 +1,197 @@
 """Writes the program out again with every rounding as a step. An operand is rounded once, for all its uses."""
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 
-from ...core.formats import BFLOAT16, FLOAT32, Format
+from ...core.formats import BFLOAT16, FLOAT32
 from ...core.tracing import markers
 from ..label import Labels, Role
-from ..label.flow import keeps_values
-from ..program import Node, Program, Step
-from ..registry import UNSUPPORTED_MATMULS, Family, family_of
+from ..program import Call, Checkpoint, Node, Program, Scan, Step
+from ..registry import Family, Trait
 from .draft import Draft, Held
-from .formats import between_products, choose
-
-NO_RULE = "no rule"
+from .formats import between_products, plan_product
+from .steps import Custom, Move, Operand, Product, Purpose, Send, Store, Transfer, WithoutRule
 
 
 @dataclasses.dataclass(eq=False)
-class _Scope:
+class _Page:
     """A program that is being written, and the step that it has come to."""
 
     steps: list[Step]
-    current: Any = None
+    current: Step
     is_open: bool = True
 
 
 class Rounder:
     def __init__(self, labels: Labels, draft: Draft) -> None:
         self._labels, self._draft = labels, draft
-        self._homes: dict[Node, _Scope] = {}
-        self._operands: dict[tuple[Node, Format, _Scope], Node] = {}
-        self._stacks: dict[Node, tuple[Step, Node]] = {}  # what a forward scan stacked, and from which node
-        self._aliases: dict[Node, Node] = {}
-        self._choices = {step: choose(step, labels) for step in labels.flow.products}
-        narrow = [step.outputs[0] for step, (choice, _) in self._choices.items() if choice.lhs != FLOAT32]
+        self._homes: dict[Node, _Page] = {}  # the program that has each node
+        self._operands: dict[tuple[Node, Held, _Page], Node] = {}
+        self._stacks: dict[Node, tuple[Scan, Node]] = {}  # what a forward scan stacked, and from which node
+        self._aliases: dict[Node, Node] = {}  # a backward scan's slices, as the forward body's nodes
+        products = [step for step in labels.flow.products if step.result in labels.live]
+        self._products = {step.result: plan_product(step, labels) for step in products}
+        narrow = [product.result for product, _ in self._products.values() if product.is_narrow]
         self._inexact = labels.flow.downstream(narrow)  # what has met no rounding yet keeps all its bits
 
     def rewrite(self, program: Program) -> Program:
-        scope = _Scope([])
-        self._homes.update(dict.fromkeys(program.inputs, scope))
-        for step in program.steps:
-            scope.current = step
-            for planned in self._plan(step, scope):
-                scope.steps.append(planned)
-                self._homes.update(dict.fromkeys(planned.outputs, scope))
-        scope.is_open = False
-        return Program(list(program.inputs), scope.steps, [self._aliases.get(x, x) for x in program.outputs])
+        steps = self._rewrite_steps(program) if program.steps else []
+        return Program(list(program.inputs), steps, [self._aliased(node) for node in program.outputs])
 
-    def _plan(self, traced: Step, scope: _Scope) -> list[Step]:
-        labels, draft, family = self._labels, self._draft, family_of(traced)
-        choice, role = self._choices.get(traced) or (None, labels.roles(traced)[0])
-        inputs = [self._aliases.get(node, node) for node in traced.inputs]
-        step = traced.replace(inputs=inputs, choice=choice, parameter=role.parameter, module=role.module)
-        scope.current = step
-        result = step.outputs[0] if step.outputs else Node(None)
-        if choice is not None:
-            step.inputs[:2] = [
-                self._operand(x, f, scope) for x, f in zip(inputs, (choice.lhs, choice.rhs), strict=False)
-            ]
-            if choice.lhs != FLOAT32 and result.has_type(jnp.float32):
-                draft.held[result] = Held(choice.result, is_measured=choice.result.ceiling is None)
-                self._allow_copy(result, role)
-        elif step.programs:
-            self._plan_call(step, role)
-        elif step.params.get("name") == markers.RESCALE and _is_tensor(result) and result in labels.derived:
-            return draft.rounding(inputs[0], role.policy.activations, step, "activation", result)
-        elif keeps_values(step) and inputs[0] in draft.held and draft.held[inputs[0]].can_move:
-            draft.held.update(dict.fromkeys(step.outputs, draft.held[inputs[0]]))
-            step.choice = draft.held[inputs[0]].format
-        elif step.name == markers.store_p.name:
-            step.choice = labels.stored.get(result)
-        elif family is Family.CUSTOM:
-            step.choice = [role.policy.activations if x in labels.scaled else None for x in traced.inputs]
-        elif family is Family.COLLECTIVES:
-            is_precious = inputs[0] not in draft.held and result in labels.needs.exact
-            if len(inputs) == 1 and traced.inputs[0] in labels.scaled and not is_precious:
-                step.choice = role.policy.activations if role.policy.activations != FLOAT32 else None
-        elif family is None and (step.name in UNSUPPORTED_MATMULS or not labels.derived.isdisjoint(traced.inputs)):
-            step.choice = _without_rule(step)
-        return self._plan_anchor(step, role) if result in labels.streams or result in labels.costly else [step]
+    def _rewrite_steps(self, program: Program) -> list[Step]:
+        page = _Page([], program.steps[0])
+        self._homes.update(dict.fromkeys(program.inputs, page))
+        for traced in program.steps:
+            for step in self._plan(traced, page):
+                page.steps.append(step)
+                self._homes.update(dict.fromkeys(step.outputs, page))
+        page.is_open = False
+        return page.steps
+
+    def _aliased(self, node: Node) -> Node:
+        return self._aliases.get(node, node)
+
+    def _plan(self, traced: Step, page: _Page) -> list[Step]:
+        inputs = [self._aliased(node) for node in traced.inputs]
+        if traced.is_product:
+            product, role = self._products.get(traced.result) or plan_product(traced, self._labels)
+            page.current = product
+            return [self._plan_product(product.replace(inputs=inputs), role, page)]
+        (role,) = self._labels.roles(traced)
+        step = page.current = traced.replace(inputs=inputs, parameter=role.parameter, module=role.module)
+        if isinstance(step, Call):
+            return [self._plan_call(step, role)]
+        if self._is_rescale(step):
+            return self._draft.rounding(inputs[0], role.policy.activations, step, Purpose.ACTIVATION, step.result)
+        step = self._typed(step, traced, role)
+        if step.outputs and step.result in self._labels.demands_on(step.result).streams:
+            return self._plan_stream(step, role)
+        return [step]
+
+    def _is_rescale(self, step: Step) -> bool:
+        """Whether `st.dynamic_rescale` marked a value that has a scale."""
+        is_marked = step.params.get("name") == markers.RESCALE
+        return is_marked and step.result.is_tensor and step.result in self._labels.derived
+
+    def _typed(self, step: Step, traced: Step, role: Role) -> Step:
+        """The step with the type that says how to emit it. Labels know its operands as `traced` has them."""
+        labels, held, activations = self._labels, self._draft.held, role.policy.activations
+        if step.family is Family.CUSTOM:
+            formats = [activations if node in labels.scaled else None for node in traced.inputs]
+            return step.as_a(Custom, formats=formats) if any(formats) else step
+        if step.has(Trait.TRANSFERS):
+            if step.inputs[0] in held:
+                held[step.result] = held[step.inputs[0]]
+            return step.as_a(Transfer)
+        if step.keeps_values and step.inputs[0] in held and held[step.inputs[0]].can_move:
+            held.update(dict.fromkeys(step.outputs, held[step.inputs[0]]))
+            return step.as_a(Move)
+        if step.origin.primitive is markers.store_p:
+            return step.as_a(Store, format=labels.stored.get(step.result))
+        if step.family is Family.COLLECTIVES and activations != FLOAT32 and self._can_send_narrow(step, traced):
+            return step.as_a(Send, format=activations)
+        if step.family is None and (step.has(Trait.UNSUPPORTED_PRODUCT) or labels.derived.intersection(traced.inputs)):
+            return _without_rule(step)
+        return step
+
+    def _can_send_narrow(self, collective: Step, traced: Step) -> bool:
+        if len(collective.inputs) != 1 or traced.inputs[0] not in self._labels.scaled:
+            return False
+        is_narrow_already = collective.inputs[0] in self._draft.held
+        return is_narrow_already or collective.result not in self._labels.demands_on(collective.result).exact
+
+    def _plan_product(self, product: Product, role: Role, page: _Page) -> Product:
+        rounded = [self._operand(*pair, page) for pair in zip(product.factors, product.operands, strict=True)]
+        format = product.result_format
+        if product.is_narrow and product.result.has_type(jnp.float32):
+            self._draft.held[product.result] = Held(format, is_measured=format.ceiling is None)
+            self._allow_copy(product.result, role)
+        return product.replace(inputs=rounded + product.inputs[2:])
+
+    def _operand(self, node: Node, operand: Operand, page: _Page) -> Node:
+        """Rounded in the program that made it, so outside any loop that only reads it. Blocks depend on the product."""
+        wanted = Held(operand.format)
+        if operand.format == FLOAT32 or operand.format.block_size or self._draft.held.get(node) == wanted:
+            return node
+        home = self._homes.get(node, page)
+        if not home.is_open and (node, wanted, home) not in self._operands:
+            home = page
+        if (node, wanted, home) not in self._operands:
+            home.steps += self._draft.rounding(node, operand.format, home.current, Purpose.OPERAND)
+            self._operands[node, wanted, home] = home.steps[-1].result
+        return self._operands[node, wanted, home]
 
     def _allow_copy(self, node: Node, role: Role) -> None:
+        """Lets the backward pass keep the node in fewer bits, if it can bear that."""
         format, held = between_products(role.policy), self._draft.held.get(node, Held(FLOAT32))
-        bears_it = _is_tensor(node) and node in self._inexact and node not in self._labels.needs.fragile
+        bears_it = node.is_tensor and node in self._inexact and node not in self._labels.demands_on(node).fragile
         if bears_it and format.bits < held.format.bits:
             self._draft.copies.setdefault(node, format)
 
-    def _plan_anchor(self, step: Step, role: Role) -> list[Step]:
-        """It has to cross memory, in bfloat16 if that loses no change. A forward stream's changes may be tiny."""
-        (node, *others), labels = step.outputs, self._labels
-        self._draft.anchors.add(node)
-        is_exact = others or node in labels.needs.exact or node in labels.returned or node not in self._inexact
-        bears_it = not is_exact and (node in labels.costly or node in labels.gradients) and _is_tensor(node)
-        if not bears_it or between_products(role.policy) != BFLOAT16:
-            if node not in labels.plain_sums:
-                self._allow_copy(node, role)
-            return [step]
-        unrounded = Node(node.aval)
-        return [step.replace(outputs=[unrounded]), *self._draft.rounding(unrounded, BFLOAT16, step, "activation", node)]
+    def _plan_stream(self, step: Step, role: Role) -> list[Step]:
+        """It has to cross memory. Its gradient does so in bfloat16, but a forward stream's changes may be tiny."""
+        stream, demands = step.result, self._labels.demands_on(step.result)
+        self._draft.streams.add(stream)
+        is_exact = stream in demands.exact or stream in demands.returned or stream not in self._inexact
+        bears_bfloat16 = stream.is_tensor and stream in self._labels.gradients and not is_exact
+        if bears_bfloat16 and between_products(role.policy) == BFLOAT16:
+            unrounded = Node(stream.aval)
+            rounding = self._draft.rounding(unrounded, BFLOAT16, step, Purpose.ACTIVATION, stream)
+            return [step.replace(outputs=[unrounded]), *rounding]
+        if stream not in demands.plain_sums:
+            self._allow_copy(stream, role)
+        return [step]
 
-    def _operand(self, node: Node, format: Format, scope: _Scope) -> Node:
-        """Rounded in the program that made it, so outside any loop that only reads it. Blocks depend on the product."""
-        if format == FLOAT32 or format.block_size or self._draft.held.get(node) == Held(format):
-            return node
-        home = self._homes.get(node, scope)
-        if not home.is_open and (node, format, home) not in self._operands:
-            home = scope
-        if (node, format, home) not in self._operands:
-            steps = self._draft.rounding(node, format, home.current, "operand")
-            home.steps += steps
-            self._operands[node, format, home] = steps[-1].outputs[0]
-        return self._operands[node, format, home]
-
-    def _plan_call(self, step: Step, role: Role) -> None:
-        draft, is_scan = self._draft, step.name == "scan"
-        carries = len(step.inputs) if step.name == "while" else step.params.get("carries", 0)
-        for program in step.programs:
-            for node in program.inputs[:carries]:
-                self._allow_copy(node, role)
-            for operand, node in zip(step.inputs[::-1], program.inputs[carries:][::-1], strict=False):
-                if (held := draft.held.get(operand)) and (held := held.sliced() if is_scan else held) and held.can_move:
-                    draft.held[node] = held
-        if step.name == "remat2" and role.policy.activations != FLOAT32:
-            for node in step.captured():
+    def _plan_call(self, call: Call, role: Role) -> Call:
+        for program in call.programs:
+            self._enter(call, program, role)
+        if isinstance(call, Checkpoint) and role.policy.activations != FLOAT32:
+            for node in call.captured():
                 maker = self._labels.flow.maker.get(node)
-                self._allow_copy(self._aliases.get(node, node), self._labels.roles(maker)[0] if maker else role)
-        forward = self._join(step, carries) if is_scan and step.place.is_backward else None
-        step.programs = [self.rewrite(program) for program in step.programs]
-        if forward is not None:
-            draft.loops.append((forward, step))
-        if is_scan:
-            step.outputs = list(step.outputs)
-            for stacked, node in list(zip(step.outputs, step.programs[0].outputs, strict=True))[carries:]:
-                if node in draft.held:
-                    draft.held[stacked] = draft.held[node].stacked()
-                if not step.place.is_backward:
-                    self._stacks[stacked] = step, node
+                self._allow_copy(self._aliased(node), self._labels.roles(maker)[0] if maker else role)
+        if isinstance(call, Scan):
+            return self._plan_scan(call)
+        return call.replace(programs=[self.rewrite(program) for program in call.programs])
 
-    def _join(self, backward: Step, carries: int) -> Step | None:
-        """Lets a backward scan's body read the forward body's nodes, so that the two are planned as one program."""
-        slices = list(zip(backward.inputs, backward.programs[0].inputs, strict=True))[carries:]
-        forward = next((self._stacks[x][0] for x, _ in slices if x in self._stacks), None)
+    def _enter(self, call: Call, program: Program, role: Role) -> None:
+        """Carries enter as true values, and the other operands as they are held."""
+        for node in program.inputs[: call.carries]:
+            self._allow_copy(node, role)
+        for operand, node in call.arguments(program)[call.carries :]:
+            held = self._draft.held.get(operand)
+            if held is not None and isinstance(call, Scan):
+                held = held.sliced()
+            if held is not None and held.can_move:
+                self._draft.held[node] = held
+
+    def _plan_scan(self, scan: Scan) -> Scan:
+        forward = self._join(scan) if scan.place.is_backward else None
+        scan = scan.replace(programs=[self.rewrite(scan.body)], outputs=list(scan.outputs))
         if forward is not None:
-            operands = list(zip(forward.inputs, forward.programs[0].inputs, strict=True))
-            shared = dict(operands[forward.params["carries"] :])
-            shared |= {stacked: node for stacked, (step, node) in self._stacks.items() if step is forward}
-            self._aliases.update({node: shared[x] for x, node in slices if x in shared})
+            self._draft.loops.append((forward, scan))
+        for stack, node in scan.stacks:
+            if node in self._draft.held:
+                self._draft.held[stack] = self._draft.held[node].stacked()
+            if not scan.place.is_backward:
+                self._stacks[stack] = scan, node
+        return scan
+
+    def _join(self, backward: Scan) -> Scan | None:
+        """Lets a backward scan's body read the forward body's nodes, so that the two are planned as one program."""
+        forward = next((self._stacks[stack][0] for stack, _ in backward.slices if stack in self._stacks), None)
+        if forward is not None:
+            in_forward_body = dict(forward.slices + forward.stacks)
+            for stack, node in backward.slices:
+                if stack in in_forward_body:
+                    self._aliases[node] = in_forward_body[stack]
         return forward
 
 
-def _is_tensor(node: Node) -> bool:
-    return node.has_type(jnp.float32) and node.size > 1
-
-
-def _without_rule(step: Step) -> str:
+def _without_rule(step: Step) -> WithoutRule:
     if step.place.is_strict:
         raise NotImplementedError(
-            f"The primitive '{step.name}', used at {step.source()}, has no scaling rule. Add one with "
+            f"The primitive '{step.name}', used at {step.origin.line()}, has no scaling rule. Add one with "
             "st.register_rule, or drop strict=True to run it in float32."
         )
-    return NO_RULE
+    return step.as_a(WithoutRule)

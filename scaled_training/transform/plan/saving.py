@@ -1,24 +1,16 @@
-"""Chooses what the forward pass keeps for the backward one. The rest is recomputed where it is read."""
+"""Makes the forward pass keep the values that the cost model chooses. The rest is recomputed where it is read."""
 
 import dataclasses
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import jax
-import jax.numpy as jnp
 
 from ...core.formats import Format
-from ..label.needs import Need
-from ..program import Node, Program, Step
-from ..registry import Family, family_of
+from ..program import Node, Program, Scan, Step
+from .costs import Wait, cost_of_keeping, find_recomputable
 from .cut import minimum_cut
-from .draft import KEEP, ROUND, Draft
-from .formats import Choice
-
-_CHEAP = (Family.MOVES, Family.SELECTS, Family.ARITHMETIC, Family.SMOOTH, Family.SENSITIVE, Family.COMPARES)
-_NOT_ENTRYWISE = ("cum", "gather", "reduce_m", "reduce_window", "scatter", "optimization_barrier", "device_put")
-# A softmax that keeps no row maxima or sums is one kernel on a GPU. That is slow to compile, and pays in long contexts.
-_ONE_KERNEL_GROWTH = 4
+from .draft import Draft, serving
+from .steps import Keep, Purpose, Round
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,117 +24,143 @@ class Kept:
 
 
 class _Forward:
-    """The steps before a backward pass, and the values of theirs that it keeps. `given` inputs cost memory to keep."""
+    """The steps before a backward pass, and the values of theirs that it keeps."""
 
-    def __init__(self, draft: Draft, steps: list[Step], needed: list[Node], given: list[Node], again: float) -> None:
-        self._draft, self._order = draft, {step: index for index, step in enumerate(steps)}
+    def __init__(
+        self, draft: Draft, steps: Sequence[Step], needed: Sequence[Node], carries: Sequence[Node], wait: Wait
+    ) -> None:
+        """A loop's `carries` cost memory to keep, as the steps' own results do. Other inputs are there anyway."""
+        self._draft = draft
+        self._order = {step: index for index, step in enumerate(steps)}
         self.makers = {node: step for step in steps for node in step.outputs}
-        needed = [node for node in needed if node in self.makers or node in given]
-        costs, made_from, frontier, cheap = {}, {}, list(needed), _find_cheap(draft, steps, again)
+        self._own = {*self.makers, *carries}
+        self.kept = self._cut(self._own_among(needed), find_recomputable(steps, draft, wait))
+
+    def _own_among(self, nodes: Sequence[Node]) -> list[Node]:
+        return [node for node in nodes if node in self._own]
+
+    def _cut(self, needed: list[Node], recomputable: set[Node]) -> set[Node]:
+        costs, made_from, frontier = {}, {}, list(needed)
         while frontier:
-            if (node := frontier.pop()) not in costs:
-                costs[node] = max(draft.bytes(node, copied=True), 1)
-                if node in cheap:
-                    made_from[node] = [x for x in self.makers[node].inputs if x in self.makers or x in given]
-                    frontier += made_from[node]
-        self.kept = minimum_cut(costs, made_from, needed) if needed else set()
+            node = frontier.pop()
+            if node in costs:
+                continue
+            costs[node] = cost_of_keeping(node, self._draft)
+            if node in recomputable:
+                made_from[node] = self._own_among(self.makers[node].inputs)
+                frontier += made_from[node]
+        return minimum_cut(costs, made_from, needed) if needed else set()
 
     def copy(self, node: Node, served: Step, steps: list[Step]) -> Node:
         """The node as it is kept. The forward pass goes on with the original, so it doesn't depend on the cut."""
-        if node in self._draft.copies:
-            steps += self._draft.rounding(node, self._draft.copies[node], served, "activation")
-            return steps[-1].outputs[0]
-        return node
+        if node not in self._draft.copies:
+            return node
+        steps += self._draft.rounding(node, self._draft.copies[node], served, Purpose.ACTIVATION)
+        return steps[-1].result
 
     def recompute(self, wanted: Iterable[Node], known: dict[Node, Node]) -> list[Step]:
         """Steps that make the wanted nodes from the known ones. It adds what they make to `known`."""
-        missing, frontier = set(), list(wanted)
-        while frontier:
-            if (node := frontier.pop()) in self.makers and node not in known and self.makers[node] not in missing:
-                missing.add(self.makers[node])
-                frontier += self.makers[node].inputs
         steps = []
-        for step in sorted(missing, key=self._order.__getitem__):
-            params = {**step.params, "again": step.outputs[0]} if step.name == ROUND else step.params
-            steps.append(step.reading(known).replace(params=params, outputs=list(map(self._draft.like, step.outputs))))
-            for old, new in zip(step.outputs, steps[-1].outputs, strict=True):
+        for step in sorted(self._missing_steps(wanted, known), key=self._order.__getitem__):
+            again = step.reading(known).replace(outputs=[self._draft.like(node) for node in step.outputs])
+            steps.append(again.replace(repeats=step.result) if isinstance(again, Round) else again)
+            for old, new in zip(step.outputs, again.outputs, strict=True):
                 known.setdefault(old, new)
         return steps
 
-
-def _find_cheap(draft: Draft, steps: list[Step], again: float) -> set[Node]:
-    """What may be recomputed: entrywise steps, and attention's scores if over `again` times their operands' size."""
-    cheap, one_kernel, anchors = set[Node](), set[Node](), set(draft.anchors)
-    for step in (step for step in steps if step.place.is_differentiated and not step.eqn.effects):
-        is_entrywise = step.name == ROUND or (family_of(step) in _CHEAP and not step.name.startswith(_NOT_ENTRYWISE))
-        if (
-            step.name == "eq"
-            and len({x.size for x in step.inputs if x.has_type(jnp.floating) and not x.is_literal}) > 1
-        ):
-            continue  # it finds a maximum, and one bit's difference in a recomputation would find none
-        if step.name == "dot_general" and step.params["dimension_numbers"][1][0] and not step.parameter:
-            growth = step.outputs[0].size / max(sum(node.size for node in step.inputs), 1)
-            if isinstance(step.choice, Choice) and step.choice.need is Need.SOFTMAX and growth > again:
-                (one_kernel if growth >= _ONE_KERNEL_GROWTH else cheap).update(step.outputs)
-                anchors.update(step.inputs)  # so that the scores come out the same
-        elif (is_entrywise or step.name in ("reduce_max", "reduce_sum")) and not one_kernel.isdisjoint(step.inputs):
-            # Probabilities in bfloat16 are kept: making them again would take a second kernel.
-            (anchors if step.name == ROUND and len(step.inputs) == 1 else one_kernel).update(step.outputs)
-        elif is_entrywise:
-            cheap.update(step.outputs)
-    return (cheap | one_kernel) - anchors
+    def _missing_steps(self, wanted: Iterable[Node], known: dict[Node, Node]) -> set[Step]:
+        missing, frontier = set(), list(wanted)
+        while frontier:
+            node = frontier.pop()
+            maker = self.makers.get(node)
+            if maker is not None and node not in known and maker not in missing:
+                missing.add(maker)
+                frontier += maker.inputs
+        return missing
 
 
 def plan_loops(draft: Draft) -> None:
     """Each forward scan stacks the values that it keeps, and its backward scan recomputes the rest of an iteration."""
     for forward, backward in draft.loops:
-        (first,), (second,), carries = forward.programs, backward.programs, forward.params["carries"]
-        needed = second.captured()
-        before = _Forward(draft, first.steps, needed, first.inputs[:carries], again=0)
-        stacks = dict(list(zip(first.inputs, forward.inputs, strict=True))[carries:])
-        known = {}
-        for node in [*stacks, *(node for node in (*first.inputs, *before.makers) if node in before.kept)]:
-            copy = node if node in stacks else before.copy(node, before.makers.get(node, forward), first.steps)
-            if node not in stacks:
-                shape, held = (forward.params["length"], *node.shape), draft.held.get(copy)
-                stacks[node] = draft.like(node, held and held.stacked(), jax.core.ShapedArray(shape, node.aval.dtype))
-                first.outputs.append(copy)
-                forward.outputs.append(stacks[node])
-            known[node] = draft.like(copy)
-            second.inputs.append(known[node])
-            backward.inputs.append(stacks[node])
-        recomputed = before.recompute(needed, known)
-        second.steps = recomputed + [step.reading(known) for step in second.steps]
-        second.outputs = [known.get(node, node) for node in second.outputs]
+        _plan_loop(forward, backward, draft)
 
 
-def plan_saving(program: Program, draft: Draft, is_backward: bool = False) -> list[Kept]:
+def _plan_loop(forward: Scan, backward: Scan, draft: Draft) -> None:
+    needed, carries = backward.body.captured(), forward.body.inputs[: forward.carries]
+    before = _Forward(draft, forward.body.steps, needed, carries, Wait.IN_A_STACK)
+    known = {}
+
+    def hand_over(node: Node, as_kept: Node, stack: Node) -> None:
+        known[node] = draft.like(as_kept)
+        backward.body.inputs.append(known[node])
+        backward.inputs.append(stack)
+
+    for stack, node in forward.slices:
+        hand_over(node, node, stack)
+    for node in [node for node in (*carries, *before.makers) if node in before.kept]:
+        copy = before.copy(node, before.makers.get(node, forward), forward.body.steps)
+        forward.body.outputs.append(copy)
+        forward.outputs.append(draft.stack_of(copy, forward.length))
+        hand_over(node, copy, forward.outputs[-1])
+
+    recomputed = before.recompute(needed, known)
+    body = backward.body.reading(known)
+    backward.programs = [Program(body.inputs, recomputed + body.steps, body.outputs)]
+
+
+def plan_saving(program: Program, draft: Draft, in_backward: bool = False) -> list[Kept]:
     """Rewrites a program and those inside it. Returns what they keep, apart from what a backward step holds briefly."""
-    calls = [(each, is_backward or step.place.is_backward) for step in program.steps for each in step.programs]
-    inner = [kept for each, in_backward in calls for kept in plan_saving(each, draft, in_backward)]
-    needed = [node for step in program.steps if step.place.is_backward for node in step.reads()]
-    forward = [step for step in program.steps if not step.place.is_backward]
-    before = _Forward(draft, forward, needed, [], again=math.inf if is_backward else 1)
-    steps: list[Step] = []
-    known: dict[Node, Node] = {}
-    waiting: dict[Node, Node] = {}
+    kept_inside = []
     for step in program.steps:
-        if not step.place.is_backward:
-            steps.append(step)
-            for node in filter(before.kept.__contains__, step.outputs):
-                copy = before.copy(node, step, steps)
+        for inner in step.programs:
+            kept_inside += plan_saving(inner, draft, in_backward or step.place.is_backward)
+    saver = _Saver(program, draft, in_backward)
+    program.steps = saver.steps
+    return [] if in_backward else saver.kept() + kept_inside
+
+
+class _Saver:
+    """Writes one program's steps again: with copies in the forward pass, and recomputation in the backward one."""
+
+    def __init__(self, program: Program, draft: Draft, in_backward: bool) -> None:
+        needed = [node for step in program.steps if step.place.is_backward for node in step.reads()]
+        forward = [step for step in program.steps if not step.place.is_backward]
+        self._draft = draft
+        self._before = _Forward(draft, forward, needed, carries=(), wait=Wait.BRIEFLY if in_backward else Wait.IN_PLACE)
+        self._waiting: dict[Node, Node] = {}  # kept values that aren't behind a barrier yet
+        self._known: dict[Node, Node] = {}  # forward values, as the backward pass has them
+        self.steps: list[Step] = []
+        for step in program.steps:
+            if step.place.is_backward:
+                self._add_backward(step)
+            else:
+                self._add_forward(step)
+
+    def kept(self) -> list[Kept]:
+        kept = []
+        for node, copy in self._known.items():
+            if node in self._before.kept:
+                format = self._draft.held[copy].format if copy in self._draft.held else None
+                kept.append(Kept(self._before.makers[node], node, format, self._draft.bytes(copy)))
+        return kept
+
+    def _add_forward(self, step: Step) -> None:
+        self.steps.append(step)
+        for node in step.outputs:
+            if node in self._before.kept:
+                copy = self._before.copy(node, step, self.steps)
                 is_held_anyway = (step.programs and copy is node) or not isinstance(node.aval, jax.core.ShapedArray)
-                (known if is_held_anyway else waiting)[node] = copy
-            continue
-        wanted = [node for node in step.reads() if node in before.makers]
-        if wanted and waiting:
-            results = [draft.like(node) for node in waiting.values()]
-            steps.append(step.replace(name=KEEP, inputs=[*waiting.values()], outputs=results, programs=[], choice=None))
-            known.update(zip(waiting, results, strict=True))
-            waiting = {}
-        steps += before.recompute(wanted, known)
-        steps.append(step.reading(known) if wanted else step)
-    program.steps = steps
-    formats = {node: draft.held[copy].format for node, copy in known.items() if copy in draft.held}
-    own = [Kept(before.makers[x], x, formats.get(x), draft.bytes(known[x])) for x in known if x in before.kept]
-    return [] if is_backward else own + inner
+                (self._known if is_held_anyway else self._waiting)[node] = copy
+
+    def _add_backward(self, step: Step) -> None:
+        wanted = [node for node in step.reads() if node in self._before.makers]
+        if not wanted:
+            self.steps.append(step)
+            return
+        if self._waiting:
+            copies = list(self._waiting.values())
+            self.steps.append(serving(step, Keep, copies, [self._draft.like(copy) for copy in copies]))
+            self._known.update(zip(self._waiting, self.steps[-1].outputs, strict=True))
+            self._waiting = {}
+        self.steps += self._before.recompute(wanted, self._known)
+        self.steps.append(step.reading(self._known))

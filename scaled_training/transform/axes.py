@@ -1,0 +1,47 @@
+"""What each axis of a product's factors is for."""
+
+import dataclasses
+from typing import Any
+
+from .program import Step
+from .registry import Trait
+
+
+@dataclasses.dataclass(frozen=True)
+class FactorAxes:
+    """A convolution's spatial axes are none of these, and nor are the groups of a ragged product's weights."""
+
+    contracted: tuple[int, ...]
+    batch: tuple[int, ...]
+    free: tuple[int, ...]
+
+
+def dimension_numbers(product: Step) -> Any:
+    """A convolution's own, and otherwise `dot_general`'s."""
+    if product.has(Trait.RAGGED):
+        return product.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+    return product.params["dimension_numbers"]
+
+
+def factor_axes(product: Step) -> list[FactorAxes]:
+    """For the left factor, then the right one."""
+    numbers = dimension_numbers(product)
+    if product.has(Trait.CONVOLVES):
+        return [FactorAxes((spec[1],), (), (spec[0],)) for spec in (numbers.lhs_spec, numbers.rhs_spec)]
+    axes = []
+    for node, contracted, batch, groups in zip(product.factors, *numbers, ((), _groups(product)), strict=True):
+        taken = (*contracted, *batch, *groups)
+        free = tuple(axis for axis in range(len(node.shape)) if axis not in taken)
+        axes.append(FactorAxes(tuple(contracted), tuple(batch), free))
+    return axes
+
+
+def has_a_vector(product: Step) -> bool:
+    """Whether a factor has no free axis, so that the product is a weighted sum of the other."""
+    return not all(axes.free for axes in factor_axes(product))
+
+
+def _groups(product: Step) -> tuple[int, ...]:
+    if product.has(Trait.RAGGED):
+        return tuple(product.params["ragged_dot_dimension_numbers"].rhs_group_dimensions)
+    return ()

@@ -1,0 +1,55 @@
+"""Tells a model's layers from its other products, and finds the last ones, whatever follows them."""
+
+from ..axes import factor_axes
+from ..flow import Carry, Flow, Slice
+from ..program import Node, Step
+from ..registry import Trait
+from .weights import Weights
+
+
+class Layers:
+    """A layer is a forward product with weights. Attention's products are none, and nor is a sum inside a loss."""
+
+    def __init__(self, flow: Flow, weights: Weights) -> None:
+        self._weights = weights
+        forward = [step for step in flow.steps if not step.place.is_backward]
+        self._activations = flow.downstream((step.result for step in forward if step.is_product), _is_forward)
+        lookups = [step for step in forward if step.has(Trait.LOOKS_UP) and step.inputs[0] in weights]
+        self._after_a_layer = self._activations | flow.downstream((step.result for step in lookups), _is_forward)
+        slices = [step.result for step in forward if isinstance(step, Slice)]
+        self._stacked = flow.downstream(slices, lambda step, _: not step.is_product)
+
+    def __contains__(self, product: Step) -> bool:
+        has_rows = any(axes.free for axes in factor_axes(product))
+        return has_rows and not product.place.is_backward and bool(self._weights_of(product))
+
+    def last_in(self, flow: Flow) -> set[Node]:
+        """The results of the products that have a layer before them, and none after them in this part of the program.
+
+        A loop that feeds a model its own output, as a sampler does, runs the same last layer again. A scan over stacked
+        weights runs other layers, so none of those is last.
+        """
+        forward = [step for step in flow.products if not step.place.is_backward]
+        inputs = [node for step in forward if step in self for node in step.factors]
+        hidden = flow.upstream(inputs, _is_same_iteration)
+        last = set()
+        for step in forward:
+            is_lone = self._after_a_layer.isdisjoint(step.factors)
+            is_stacked = not self._stacked.isdisjoint(self._weights_of(step))
+            if not (is_lone or is_stacked or step.result in hidden):
+                last.add(step.result)
+        return last
+
+    def _weights_of(self, product: Step) -> list[Node]:
+        """Its factors that come from no earlier layer, or are versions of an argument, as a merged LoRA's are."""
+        factors = [node for node in product.factors if node in self._weights or node not in self._activations]
+        return [node for node in factors if node not in self._after_a_layer] or factors
+
+
+def _is_forward(step: Step, operand: Node) -> bool:
+    return not step.place.is_backward
+
+
+def _is_same_iteration(step: Step, operand: Node) -> bool:
+    is_fed_back = isinstance(step, Carry) and operand is step.fed_back
+    return not (is_fed_back or step.place.is_backward)

@@ -1,0 +1,64 @@
+"""The cost model that decides what the backward pass keeps. It counts what crosses memory.
+
+Keeping a value costs its bytes. Recomputing one costs nothing if XLA does so inside the kernel that reads it, and
+otherwise what its own kernel reads. `cut` then finds the cheapest values to keep.
+"""
+
+import enum
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+
+from ..program import Node, Step
+from ..registry import Family, Trait
+from .draft import Draft
+from .steps import Product, Round
+
+_ENTRYWISE = (Family.MOVES, Family.SELECTS, Family.ARITHMETIC, Family.SMOOTH, Family.SENSITIVE, Family.COMPARES)
+
+
+class Wait(enum.Enum):
+    """Where a kept value waits."""
+
+    BRIEFLY = enum.auto()  # inside the backward half of a `remat`, which has only just recomputed it
+    IN_PLACE = enum.auto()  # where it was written, until the backward pass
+    IN_A_STACK = enum.auto()  # a scan copies it there, and out again
+
+
+def cost_of_keeping(node: Node, draft: Draft) -> int:
+    size = node.size * draft.copies[node].dtype.itemsize if node in draft.copies else draft.bytes(node)
+    return max(size, 1)
+
+
+def find_recomputable(steps: Sequence[Step], draft: Draft, wait: Wait) -> set[Node]:
+    """The values that cost less to compute again than to keep."""
+    recomputable: set[Node] = set()
+    never = set(draft.streams)
+    for step in steps:
+        if not step.place.is_differentiated or step.origin.has_effects:
+            continue
+        if _is_fused(step) and not _finds_a_maximum(step):
+            recomputable.update(step.outputs)
+        elif isinstance(step, Product) and _is_cheaper_to_multiply(step, wait):
+            recomputable.update(step.outputs)
+            never.update(step.inputs)  # so that it comes out the same
+    return recomputable - never
+
+
+def _is_fused(step: Step) -> bool:
+    return isinstance(step, Round) or (step.family in _ENTRYWISE and not step.has(Trait.UNFUSED))
+
+
+def _is_cheaper_to_multiply(product: Product, wait: Wait) -> bool:
+    """Only scores may be, as their operands are kept anyway. To recompute a layer is for the user's own `remat`."""
+    if not product.gives_scores or wait is Wait.BRIEFLY:
+        return False
+    return wait is Wait.IN_A_STACK or product.result.size > sum(node.size for node in product.factors)
+
+
+def _finds_a_maximum(step: Step) -> bool:
+    """It compares a tensor with a reduction of it. After one bit's difference in a recomputation, none would match."""
+    if not step.has(Trait.EQUALS):
+        return False
+    sizes = {node.size for node in step.inputs if node.has_type(jnp.floating) and not node.is_literal}
+    return len(sizes) > 1
