@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-import webencodings
+from charset_normalizer.utils import identify_sig_or_bom
 
 from ..errors import UserError
 from .images import Options, Split, check_size, compact, opened
@@ -41,7 +41,7 @@ class _Numbers(dict[str, float]):
 def read_csv(path: Path, split: str, options: Options) -> Split:
     images, labels, columns, has_decimals = [], [], list[int](), False
     with opened(path) as file:
-        encoding = webencodings.decode(file.peek(2)[:2], "utf-8")[1].codec_info.name  # type: ignore[attr-defined]
+        encoding = identify_sig_or_bom(file.peek(4)[:4])[0] or "utf-8"  # type: ignore[attr-defined]
         with io.TextIOWrapper(file, encoding, errors="replace") as text:
             delimiter, header, rows = _table(_lines(text, path), path)
             while chunk := list(itertools.islice(rows, max(8, _CHUNK_VALUES // len(header)))):
@@ -61,7 +61,36 @@ def read_csv(path: Path, split: str, options: Options) -> Split:
     pixels = np.concatenate(images)
     if len(pixels) > 3 and pixels[-1].any() and np.allclose(pixels[:-1].sum(axis=0, dtype=float), pixels[-1], 1e-4):
         raise UserError(f"{path}: the last row is the total of the others, and not an image. Remove it.")
+    is_first_by_default = (
+        not is_named and columns[0] < min(columns[1:], default=0) and not _is_numbered(header, columns)
+    )
+    if is_first_by_default and _ends_in_labels(np.array(labels), pixels):
+        raise UserError(
+            f"{path}: the last column, {columns[-1] + 1}, looks more like labels than column {columns[0] + 1}. {_ASK}"
+        )
     return Split.of(pixels, np.array(labels), path, path)
+
+
+def _is_numbered(header: Sequence[str], columns: Sequence[int]) -> bool:
+    """Whether the header numbers the pixels, and so sets the label apart from them."""
+    label, *pixels = (re.sub("[0-9]+", "#", header[column]) for column in columns)
+    return len(set(pixels)) == 1 and label != pixels[0]
+
+
+def _ends_in_labels(first: np.ndarray, others: np.ndarray) -> bool:
+    """A column of pixels is distributed much like its neighbour, and a column of labels is not."""
+    if others.shape[1] < 2:
+        return False
+    last = others[:, -1]
+    could_be_labels = 1 < len(np.unique(last)) < len(last) and np.array_equal(last, np.floor(last))
+    return could_be_labels and _distance(last, others[:, -2]) > _distance(first, others[:, 0])
+
+
+def _distance(column: np.ndarray, other: np.ndarray) -> int:
+    """Kolmogorov and Smirnov's, in rows: the most by which their counts of values up to some limit differ."""
+    limits = np.union1d(column, other)
+    below, others_below = (np.searchsorted(np.sort(values), limits, side="right") for values in (column, other))
+    return int(np.abs(below - others_below).max())
 
 
 def _lines(text: io.TextIOWrapper, path: Path) -> Iterator[tuple[int, str]]:

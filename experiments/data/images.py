@@ -18,6 +18,7 @@ from ..errors import UserError
 
 MAX_BYTES = 8 * 2**30  # Of one array, once it is decompressed.
 MAX_CLASSES = 100_000
+TEST_NAMES = ("test", "val", "eval", "dev")  # Of these splits, the first that the data has is its test set.
 _LARGEST_NORMALIZED_PIXEL = 10
 
 
@@ -30,6 +31,7 @@ class Options:
     validation_fraction: float = 0.1
     image_shape: tuple[int, ...] = ()
     class_names: tuple[str, ...] = ()
+    bit_depth: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Split:
     images_source: str
     labels_source: str
     class_names: tuple[str, ...] = ()  # Of image files alone.
+    bit_depth: int = 0  # The bits that its 16-bit image files use, if it has any.
 
     @classmethod
     def of(cls, images: np.ndarray, labels: np.ndarray, images_source: object, labels_source: object) -> "Split":
@@ -114,15 +117,10 @@ def on_one_scale(largest: float, other: float) -> bool:
     return max(largest, other) <= 20 * min(largest, other)
 
 
-def is_clutter(name: str) -> bool:
-    """What editors, archivers and file browsers leave behind."""
-    return name.startswith((".", "~$", "__MACOSX", "lost+found", "Thumbs.db", "desktop.ini", "@eaDir"))
-
-
 def names_split(name: str, split: str) -> bool:
-    """Whether `train`, `test` or `val` is a word of a name such as mnist_train.csv, TrainingSet or validation."""
-    words = re.sub("(?<=[a-zA-Z])(?=T[re]|Val|Set|Data)", " ", name).lower()
-    return bool(re.search(rf"(?<![a-z]){split}(ing|set|data|id|idation)?(?![a-z])", words))
+    """Whether `train` or one of `TEST_NAMES` is a word of a name such as mnist_train.csv, TrainingSet or validation."""
+    words = re.sub("(?<=[a-zA-Z])(?=T[re]|Val|Eval|Set|Data)", " ", name).lower()
+    return bool(re.search(rf"(?<![a-z]){split}(ing|set|data|id|idation|uation|elopment)?(?![a-z])", words))
 
 
 def check_size(

@@ -3,15 +3,18 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from ..errors import Missing, UserError, suggest
 from . import idx, prepared
-from .class_folders import has_images, read_class_folders
+from .class_folders import has_class_folders, has_images, read_class_folders
 from .csv_files import read_csv
 from .download import data_dir, download
-from .images import ImageData, Options, Split, is_clutter, names_split
+from .image_files import is_image
+from .images import TEST_NAMES, ImageData, Options, Split, names_split
+from .listing import walk, warn_of_skipped
 from .npz import read_npz
 
 Reader = Callable[[str, Options], Split]  # Of the split `train` or `test`.
@@ -26,7 +29,9 @@ def load_images(dataset: str, options: Options | None = None) -> ImageData:
     """The data set of a name or a path."""
     read, options = locate(dataset), options or Options()
     train = read("train", options)
-    alike = dataclasses.replace(options, image_shape=train.images.shape[1:], class_names=train.class_names)
+    alike = dataclasses.replace(
+        options, image_shape=train.images.shape[1:], class_names=train.class_names, bit_depth=train.bit_depth
+    )
     return ImageData(train, read("test", alike))
 
 
@@ -71,23 +76,17 @@ def locate(dataset: str) -> Reader:
 def _locate_in(folder: Path) -> Reader:
     if (folder / prepared.INFO).exists() and (folder / "features.json").exists():
         return functools.partial(prepared.read_prepared, folder)
-    files = _files_below(folder, _MAX_DEPTH)
-    # The shallowest files decide the format. Kaggle's Fashion-MNIST has two at one depth, and IDX is the faster.
-    for depth in sorted({len(path.parts) for path in files}):
-        level = [path for path in files if len(path.parts) == depth]
-        archives = [path for path in level if path.suffix.lower() == ".npz"]
-        if any(idx.NAME.search(path.name) for path in level):
-            return functools.partial(idx.read_idx_files, {path: path.name for path in files}, folder)
-        tables = [path for path in level if _CSV.search(path.name)]
-        decisive = len(tables) > 1 or (tables and not archives and depth == len(files[-1].parts))
-        # Lists of names or notes often lie beside image files.
-        is_pair = all(_tables_of(tables, folder, split) for split in ("train", "test"))
-        if decisive and (is_pair or not has_images(folder)):
-            return functools.partial(_read_table, tables, folder)
-        if len(archives) > 1:
-            raise UserError(f"{folder} holds several .npz files. Give the path of one, such as {archives[0]}.")
-        if archives:
-            return functools.partial(read_npz, archives[0])
+    files = sorted(filter(_holds_arrays, walk(folder, _MAX_DEPTH)), key=lambda path: (len(path.parts), path))
+    candidates = list(_array_sets(files, folder))
+    if has_class_folders(folder):
+        # Lists of names, notes and features often lie among image files. They are rivals only if they hold images.
+        if rival := next((found for found in candidates if _holds_images(found)), None):
+            raise UserError(
+                f"{folder} holds two data sets: folders of image files, and {rival.files[0]}. Which is meant? "
+                "Give the path of one of them, or move the other out."
+            )
+    elif candidates:
+        return functools.partial(_read_arrays, candidates[0], folder)
     if has_images(folder):
         return functools.partial(read_class_folders, folder)
     raise UserError(
@@ -96,10 +95,63 @@ def _locate_in(folder: Path) -> Reader:
     )
 
 
+class _ArraySet(NamedTuple):
+    """Files that may be a data set, and how to read them."""
+
+    files: list[Path]
+    read: Reader
+
+
+def _holds_arrays(path: Path) -> bool:
+    return bool(idx.NAME.search(path.name) or _CSV.search(path.name)) or path.suffix.lower() == ".npz"
+
+
+def _array_sets(files: Sequence[Path], folder: Path) -> Iterator[_ArraySet]:
+    """The likeliest first: the shallowest. Kaggle's Fashion-MNIST has two formats at one depth, and IDX is faster."""
+    for depth in sorted({len(path.parts) for path in files}):
+        level = [path for path in files if len(path.parts) == depth]
+        archives = [path for path in level if path.suffix.lower() == ".npz"]
+        tables = [path for path in level if _CSV.search(path.name)]
+        if any(idx.NAME.search(path.name) for path in level):
+            names = {path: path.name for path in files if idx.NAME.search(path.name)}
+            yield _ArraySet(list(names), functools.partial(idx.read_idx_files, names, folder))
+        is_last_hope = not archives and depth == len(files[-1].parts)
+        if len(tables) > 1 or (tables and is_last_hope):
+            pair = [*_tables_of(tables, folder, "train"), *_tables_of(tables, folder, "test")]
+            yield _ArraySet(pair or tables, functools.partial(_read_table, tables, folder))
+        for archive in archives:
+            yield _ArraySet([archive], functools.partial(read_npz, archive))
+
+
+def _holds_images(found: _ArraySet) -> bool:
+    try:
+        return min(found.read("train", Options()).images.shape[1:3]) > 1
+    except UserError:
+        return False
+
+
+def _read_arrays(found: _ArraySet, folder: Path, split: str, options: Options) -> Split:
+    unused = [path for path in walk(folder) if (_holds_arrays(path) or is_image(path)) and path not in found.files]
+    first = found.files[0]
+    if first.suffix.lower() == ".npz" and any(_is_alike(path, first) for path in unused):
+        raise UserError(f"{folder} holds several .npz files. Give the path of one, such as {first}.")
+    result = found.read(split, options)
+    if split == "train":
+        warn_of_skipped(unused, f"beside the data set of {first.name}")
+    return result
+
+
+def _is_alike(path: Path, other: Path) -> bool:
+    return path.suffix.lower() == other.suffix.lower() and len(path.parts) == len(other.parts)
+
+
 def _tables_of(paths: Sequence[Path], folder: Path, split: str) -> list[Path]:
     """A file may also be named by its folder, as in train/data.csv."""
-    found = [path for path in paths if names_split(path.name, split)]
-    return found or [path for path in paths if names_split(str(path.relative_to(folder)), split)]
+    for word in TEST_NAMES if split == "test" else (split,):
+        found = [path for path in paths if names_split(path.name, word)]
+        if found := found or [path for path in paths if names_split(str(path.relative_to(folder)), word)]:
+            return found
+    return []
 
 
 def _read_table(paths: Sequence[Path], folder: Path, split: str, options: Options) -> Split:
@@ -107,19 +159,6 @@ def _read_table(paths: Sequence[Path], folder: Path, split: str, options: Option
         listed = ", ".join(str(path.relative_to(folder)) for path in (found or paths)[:6])
         raise UserError(f"{folder} needs exactly one CSV file with '{split}' in its name. It has {listed}.")
     return read_csv(found[0], split, options)
-
-
-def _files_below(folder: Path, depth: int) -> list[Path]:
-    """The files that a reader might take, shallowest first."""
-    files = []
-    for path in folder.iterdir():
-        if is_clutter(path.name):
-            continue
-        if path.is_dir():
-            files += _files_below(path, depth - 1) if depth else []
-        elif idx.NAME.search(path.name) or _CSV.search(path.name) or path.suffix.lower() == ".npz":
-            files.append(path)
-    return sorted(files, key=lambda path: (len(path.parts), path))
 
 
 def _download(name: str) -> dict[Path, str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from numpy.lib import format as npy
 
 from ..errors import UserError
+from ..training.devices import say
 from .images import Options, Split, check_size
 
 _NAMES = {"x": ("x_{}", "{}_x", "{}_images"), "y": ("y_{}", "{}_y", "{}_labels")}
@@ -19,6 +20,8 @@ def read_npz(path: Path, split: str, options: Options) -> Split:
             members = [_find(archive, kind, split) for kind in "xy"]
             for member in members:
                 _check_header(archive, member)
+            if split == "train":
+                _warn_of_unused(archive)
             return _read_split(archive, *members)
     except OSError as error:
         raise UserError(f"Can't read {path}: {error.strerror or error}.") from error
@@ -37,6 +40,12 @@ def _find(archive: zipfile.ZipFile, kind: str, split: str) -> str:
         f"{archive.filename} has no array {kind}_{split}; it has {', '.join(list(members)[:8]) or 'none'}. "
         "Save it with the names x_train, y_train, x_test and y_test."
     )
+
+
+def _warn_of_unused(archive: zipfile.ZipFile) -> None:
+    used = {_find(archive, kind, split) for kind in "xy" for split in ("train", "test")}
+    if unused := [name.removesuffix(".npy") for name in archive.namelist() if name not in used]:
+        say(f"Skipped the other arrays in {archive.filename}: {', '.join(unused[:8])}.")
 
 
 def _check_header(archive: zipfile.ZipFile, member: str) -> None:

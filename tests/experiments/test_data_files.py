@@ -321,6 +321,31 @@ def test_label_column_settles_which_column_holds_the_labels(tmp_path, digits):
     assert_reads(tmp_path, digits, label_column="65")
 
 
+@pytest.mark.parametrize("header", ["", ",".join(f"V{number}" for number in range(65))])
+@pytest.mark.parametrize("background", [0, 1], ids=["dark corner", "noise"])
+def test_labels_at_the_end_of_unnamed_columns_are_asked_about(tmp_path, digits, header, background):
+    moved = {name: array.copy() for name, array in digits.items()}
+    for split in ("train", "test"):
+        moved[f"x_{split}"][:, 0] *= background
+        table = np.column_stack([moved[f"x_{split}"].reshape(-1, 64), moved[f"y_{split}"]])
+        np.savetxt(tmp_path / f"{split}.csv", table, "%d", ",", header=header, comments="")
+    assert re.search("column, 65, looks more like labels.*label_column", refusal(tmp_path))
+    assert_reads(tmp_path, moved, label_column=65)
+
+
+def test_a_validation_file_is_the_test_set_or_is_reported(tmp_path, digits, capsys):
+    for split, name in (("train", "train"), ("test", "dev")):
+        table = np.column_stack([digits[f"y_{split}"], digits[f"x_{split}"].reshape(-1, 64)])
+        np.savetxt(tmp_path / f"{name}.csv", table, "%d", ",")
+    assert_reads(tmp_path, digits)
+    (tmp_path / "dev.csv").rename(tmp_path / "test.csv")
+    (tmp_path / "val.csv").write_text("1,2,3,4,5")
+    assert_reads(tmp_path, digits)
+    np.savez(tmp_path / "all.npz", **digits, x_val=digits["x_test"])
+    assert_reads(tmp_path / "all.npz", digits)
+    assert re.search(r"(?s)Skipped 1 file .*val\.csv.*all\.npz: x_val", capsys.readouterr().out)
+
+
 def test_an_image_that_is_a_ramp_is_no_header(tmp_path, digits):
     ramp = digits | {
         name: np.concatenate([[first], digits[name]])

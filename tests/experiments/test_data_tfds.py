@@ -59,8 +59,13 @@ def mirror(tmp_path, digits, monkeypatch):
 
 @pytest.fixture
 def server(tmp_path):
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "mirror")
+    class Counted(http.server.SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            self.server.answered.release()
+
+    handler = functools.partial(Counted, directory=tmp_path / "mirror")
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        server.answered = threading.Semaphore(0)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -92,6 +97,8 @@ def test_a_download_with_the_wrong_checksum_is_refused(mirror, server):
     (mirror(server.server_port) / "t10k-labels-idx1-ubyte.gz").write_bytes(b"<html>Please sign in</html>")
     with pytest.raises(UserError, match=r"t10k-labels.*wrong checksum"):
         load_images("mnist")
+    # The probe and four files. A download that found the server gone would hold up the exit for minutes.
+    assert all(server.answered.acquire(timeout=30) for _ in range(5))
 
 
 @pytest.mark.parametrize("listening", [False, True], ids=["refused", "silent"])

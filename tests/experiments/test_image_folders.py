@@ -3,8 +3,11 @@
 import csv
 import io
 import json
+import os
 import shutil
+import struct
 import unicodedata
+import zlib
 
 import jax
 import numpy as np
@@ -15,7 +18,7 @@ from PIL import Image
 from scaled_training.experiments import UserError, load_params, load_variables
 from scaled_training.experiments.data import images
 from scaled_training.experiments.data.images import Options
-from scaled_training.experiments.data.load import load_images
+from scaled_training.experiments.data.load import load_held_out, load_images
 from scaled_training.experiments.tasks.image.models import ResNet
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -49,6 +52,8 @@ def load(path, **options):
     [
         ("train", "test"),
         ("train", "val"),
+        ("train", "eval"),
+        ("train", "dev"),
         ("Training", "Validation"),
         ("zip/seg_train/seg_train", "zip/seg_test/seg_test"),
     ],
@@ -70,7 +75,7 @@ def test_split_folders(tmp_path, digits, train, test, capsys):
     assert (data.train.class_names, data.image_shape, data.pixel_divisor) == (NAMES, (8, 8, 1), 255)
     for split, name in ((data.train, "train"), (data.test, "test")):
         assert examples(split.images, split.labels) == examples(digits[f"x_{name}"], digits[f"y_{name}"])
-    assert "Skipped 1 file not of a known image type" in capsys.readouterr().out
+    assert "Skipped 2 files not of a known image type" in capsys.readouterr().out
 
 
 def test_a_test_folder_may_lack_a_class_and_an_unlabelled_one_yields_to_val(tmp_path, digits):
@@ -89,6 +94,89 @@ def test_without_split_folders_a_fraction_of_each_class_is_held_out(tmp_path, di
     ]
     assert examples(*both) == examples(digits["x_train"], digits["y_train"])
     assert load((tmp_path / "a").rename(tmp_path / "b"), validation_fraction=0.25).fingerprint() == data.fingerprint()
+
+
+def test_a_link_back_or_to_the_same_images_adds_none(tmp_path, digits):
+    root = write_splits(tmp_path / "data", digits)
+    expected = load(root).fingerprint()
+    (root / "train/cat").rename(tmp_path / "elsewhere")
+    links = {
+        "train/cat": tmp_path / "elsewhere",
+        "train/cat/root": root,
+        "train/up": "..",
+        "test/cat/up": "..",
+        "top": "..",
+    }
+    for name, target in links.items():
+        (root / name).symlink_to(target)
+    assert load(root).fingerprint() == expected
+
+
+def test_files_that_are_not_used_are_reported(tmp_path, digits, capsys):
+    few = {name: array[:8] for name, array in digits.items()}
+    expected = load(write_splits(tmp_path, few)).fingerprint()
+    write(tmp_path / "val", few["x_test"][:3], few["y_test"][:3])
+    write(tmp_path / "runs/first", few["x_test"], few["y_test"]).joinpath(".lock").touch()
+    assert load(tmp_path).fingerprint() == expected
+    assert (
+        f"Skipped 3 files outside the class folders that are used, such as {tmp_path}/val/" in capsys.readouterr().out
+    )
+
+
+@pytest.mark.parametrize("folders", [(".",), ("train", "test"), ("train/cat", "test/cat")])
+def test_lists_and_features_among_class_folders_are_no_data_set(tmp_path, digits, folders):
+    expected = load(write_splits(tmp_path, {name: array[:8] for name, array in digits.items()})).fingerprint()
+    for folder in folders:
+        (tmp_path / folder / "_classes.csv").write_text("filename,a,b,c,d\n000.png,1,0,0,0\n001.png,0,1,0,0\n")
+        np.savez(tmp_path / folder / "features.npz", features=np.ones((8, 16)))
+    assert load(tmp_path).fingerprint() == expected
+    np.savez(tmp_path / "digits.npz", **digits)
+    with pytest.raises(UserError, match=r"two data sets.*digits\.npz\. Which is meant"):
+        load(tmp_path)
+
+
+def save_deep_png(path, values):
+    """By the format's description, as Pillow writes 16 bits only in grey."""
+
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    height, width, channels = values.shape
+    header = struct.pack(">IIBBBBB", width, height, 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels], 0, 0, 0)
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    path.write_bytes(
+        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+    )
+
+
+@pytest.mark.parametrize("bits", [8, 12, 16])
+@pytest.mark.parametrize(("colours", "has_alpha"), [(1, False), (1, True), (3, False), (3, True)])
+def test_16_bit_files_give_the_picture_whatever_part_they_fill(tmp_path, bits, colours, has_alpha):
+    bright = np.random.default_rng(0).integers(0, 256, (4, 6, colours))
+    pictures = {"train/a": bright, "train/b": bright // 8, "test/a": bright // 32}  # Dark ones stay dark.
+    for name, picture in pictures.items():
+        (tmp_path / name).mkdir(parents=True)
+        alpha = np.full((4, 6, int(has_alpha)), 2**16 - 1)
+        save_deep_png(tmp_path / name / "0.png", np.concatenate([picture << (bits - 8), alpha], axis=2))
+    data = load(tmp_path)
+    for got, picture in zip([*data.train.images, *data.test.images], pictures.values(), strict=True):
+        np.testing.assert_array_equal(got, np.broadcast_to(picture, got.shape))
+    dark = load_held_out(str(tmp_path), Options(image_shape=data.image_shape, bit_depth=data.train.bit_depth))
+    np.testing.assert_array_equal(dark.images, data.test.images)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("a.tif", {}), ("a.tif", {"compression": "tiff_lzw"}), ("a.png", {}), ("a.webp", {"lossless": True})],
+)
+@pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, -1), (8, 1)])
+def test_an_orientation_tag_is_applied_once(tmp_path, name, options, orientation, turns):
+    stored, exif = np.arange(24, dtype=np.uint8).reshape(4, 6), Image.Exif()
+    exif[0x0112] = orientation
+    for folder in (tmp_path / split / label for split in ("train", "test") for label in "ab"):
+        folder.mkdir(parents=True)
+        Image.fromarray(stored).save(folder / name, exif=exif, **options)
+    np.testing.assert_array_equal(load(tmp_path).train.images[0, ..., 0], np.rot90(stored, turns))
 
 
 def sideways():
@@ -145,6 +233,14 @@ def test_a_broken_file_is_named(tmp_path, digits, file, change):
         (lambda root: shutil.copytree(root / "train", root / "train_small"), "both train and train_small"),
         (lambda root: (root / "train").rename(root / "val"), "no train folder"),
         (lambda root: [path.rename(path.parents[1] / path.name) for path in root.glob("*/*/*")], "no class folders"),
+        (lambda root: (root / "test").rename(root / "car"), "Is .*train a class, like car beside it"),
+        (lambda root: (root / "train").rename(root / "car"), "Is .*test a class, like car beside it"),
+        (lambda root: (root / "train/cat/more").symlink_to(root / "train/train"), "are one folder"),
+        (lambda root: (root / "test/cat/more").symlink_to(root / "train/cat"), "are one folder"),
+        (
+            lambda root: [os.renames(p, root / f"a{p.name}" / p.parent.name) for p in sorted(root.glob("*/*"))],
+            "of its own",
+        ),
     ],
 )
 def test_a_bad_layout_is_explained(tmp_path, digits, change, message):

@@ -16,8 +16,9 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from ...config.loading import field_value, require
-from ...data.image_files import is_image, read_images, walk, warn_of_skipped
+from ...data.image_files import bit_depth_of, is_image, read_images
 from ...data.images import ImageData, Options, Split
+from ...data.listing import walk, warn_of_skipped
 from ...data.load import load_held_out, load_images, locate
 from ...errors import UserError, needs_config
 from ...training.devices import say
@@ -92,7 +93,9 @@ class ImageTask(Task):
         if dataset is None:
             task._expect(inputs.for_pixels(255, "image files"))
             return task
-        alike = dataclasses.replace(_options(config), image_shape=inputs.image_shape, class_names=inputs.class_names)
+        alike = dataclasses.replace(
+            _options(config), image_shape=inputs.image_shape, class_names=inputs.class_names, bit_depth=inputs.bit_depth
+        )
         task.held_out = split = inputs.numbered(load_held_out(dataset, alike))
         say(f"Scoring {len(split):,} images from {split.images_source}.")
         task._expect(inputs.for_pixels(split.largest_pixel(), split.images_source))
@@ -148,9 +151,10 @@ class ImageTask(Task):
         paths, names = _image_files(input), self.inputs.class_names
         logits_of = jax.jit(self.under_policy(lambda p, v, batch: self.classifier(p, v, self._pixels(batch))[0]))
         size = min(len(paths), self.config.batch_size // self.config.accumulation_steps)
+        depth = bit_depth_of(paths, self.inputs.bit_depth)
         rows: list[tuple[Any, ...]] = [("file", "label", "probability")]
         for start in range(0, len(paths), size):
-            images = read_images(paths[start : start + size], self.inputs.image_shape, input)
+            images = read_images(paths[start : start + size], self.inputs.image_shape, depth, input)
             logits = logits_of(params, variables, {"image": images[np.arange(size) % len(images)]})
             probabilities = np.asarray(jax.nn.softmax(logits[:, : len(names)].astype(jnp.float32)))
             for path, row in zip(paths[start : start + size], probabilities, strict=False):
