@@ -29,7 +29,8 @@ from ..training.allocator import reuse_freed_memory
 from ..training.devices import say
 from ..workdir.buckets import as_path, explaining_storage
 from ..workdir.files import to_json
-from .launch import join_processes, keep_compiled_programs
+from .compilation_cache import replacing_damaged_entries
+from .launch import set_up_process
 
 _FIELD = "--config."
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
@@ -73,7 +74,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     """Exits with 1 if a run diverged or failed, 2 for bad input, 3 for a crash, and 128 plus the number of a signal."""
     atexit.register(gc.freeze)  # Or Python spends a second searching JAX's objects for cycles as it exits.
     try:
-        _run(list(sys.argv[1:] if argv is None else argv))
+        with replacing_damaged_entries():
+            _run(list(sys.argv[1:] if argv is None else argv))
     except UserError as error:
         _exit(f"Error: {error}", 2)
     except Diverged as error:
@@ -115,9 +117,8 @@ def _run(argv: list[str]) -> None:
         parser.error("Both --config and --workdir are needed, as in: --config default --workdir runs/first")
 
     # Before the config file, which may start JAX.
-    keep_compiled_programs()
     reuse_freed_memory()
-    join_processes(args.distributed, args.coordinator, args.num_processes, args.process_id)
+    set_up_process(args.distributed, args.coordinator, args.num_processes, args.process_id)
     if uses_model:
         say(_use_model(args, fields))
         return

@@ -1,23 +1,27 @@
-"""Setting up the command line's process: its peers, its GPUs, and the compilation cache."""
+"""Setting up the command line's process: its peers and its GPUs."""
 
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
 
 from ..errors import UserError
+from .compilation_cache import keep_compiled_programs, let_each_process_compile_alone
 
-_CACHE_BYTES = 2**31
+
+def set_up_process(distributed: bool, coordinator: str | None, count: int | None, index: int | None) -> None:
+    """A process on its own gets a compilation cache. Among several, only process 0 would have any entries."""
+    if distributed or (coordinator, count, index) != (None, None, None):
+        _join_processes(distributed, coordinator, count, index)
+    else:
+        keep_compiled_programs()
 
 
-def join_processes(distributed: bool, coordinator: str | None, count: int | None, index: int | None) -> None:
+def _join_processes(distributed: bool, coordinator: str | None, count: int | None, index: int | None) -> None:
     options: dict[str, Any]
     if (coordinator, count, index) == (None, None, None):
-        if not distributed:
-            return
         options = {"local_device_ids": local_device_ids(os.environ)}
     else:
         if coordinator is None or count is None or index is None or distributed:
@@ -30,6 +34,7 @@ def join_processes(distributed: bool, coordinator: str | None, count: int | None
         # JAX's defaults would listen on every interface, and might ask a cloud's metadata service.
         options = {"coordinator_bind_address": coordinator, "cluster_detection_method": "deactivate"}
     jax.config.update("jax_enable_preemption_service", False)  # The loop handles SIGTERM itself.
+    let_each_process_compile_alone()
     try:
         jax.distributed.initialize(coordinator, count, index, **options)
     except (ValueError, RuntimeError) as error:
@@ -68,21 +73,3 @@ def _slurm_tasks_here(environment: Mapping[str, str]) -> int:
     if counts := [int(tasks) for tasks, hosts in groups for _ in range(int(hosts or 1))]:
         return counts[int(environment.get("SLURM_NODEID", 0))]
     return -(-int(environment.get("SLURM_NTASKS", 1)) // int(environment.get("SLURM_STEP_NUM_NODES", 1)))
-
-
-def keep_compiled_programs() -> None:
-    """Turns on JAX's persistent cache, unless the user has set it up or can't write to their cache folder.
-
-    It is not in the workdir: whoever can write to it can make this user run their code.
-    """
-    settings = jax.config.values
-    if settings["jax_compilation_cache_dir"] is not None or not settings["jax_enable_compilation_cache"]:
-        return
-    try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "scaled-training")
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except (OSError, RuntimeError):
-        return
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)  # With a limit, JAX also locks the folder.

@@ -1,3 +1,6 @@
+import os
+import types
+
 import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
@@ -30,16 +33,22 @@ def test_a_hosts_processes_share_all_its_gpus(environment, expected):
     assert launch.local_device_ids(environment) == expected
 
 
-def test_a_resume_and_another_run_compile_no_step_again(command_line, tiny, tmp_path, monkeypatch, no_plots):
+def test_another_run_compiles_no_step_again_once_a_damaged_entry_is_replaced(
+    command_line, tiny, tmp_path, monkeypatch, no_plots
+):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     before = {name: value for name, value in jax.config.values.items() if "cache" in name}
     jax.config.update("jax_compilation_cache_dir", None)
     compilation_cache.reset_cache()
+    (tmp_path / "scaled-training").mkdir()
+    (tmp_path / "scaled-training" / "jit_without_a_time_of_use-0-cache").touch()
     events, steps = [], []
     jax.monitoring.register_event_listener(listener := lambda event, **_: events.append(event))
     try:
         for workdir, epochs in (("a", 1), ("a", 2), ("b", 1)):
             events.clear()
+            if epochs == 2:  # As a crash leaves it.
+                steps[0][0].write_bytes(steps[0][0].read_bytes()[:100])
             assert command_line(*tiny.flags(tmp_path / workdir), f"--config.num_epochs={epochs}")[0] == 0
             steps.append(list((tmp_path / "scaled-training").glob("jit_train_step*-cache")))
     finally:
@@ -48,6 +57,7 @@ def test_a_resume_and_another_run_compile_no_step_again(command_line, tiny, tmp_
             jax.config.update(name, value)
         compilation_cache.reset_cache()
     assert len(steps[0]) == 1
+    assert steps[0][0].stat().st_size > 100
     assert steps == [steps[0]] * 3
     assert "/jax/compilation_cache/cache_hits" in events
 
@@ -60,7 +70,23 @@ def test_the_slurm_recipe_hands_jax_every_gpu(command_line, monkeypatch):
         raise RuntimeError("no cluster")
 
     monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    monkeypatch.setenv("XLA_FLAGS", "")
     for name, value in slurm("1(x2)").items():
         monkeypatch.setenv(name, value)
     assert command_line("--config", "default", "--workdir", "unused", "--distributed")[0] == 2
     assert asked == [[0, 1, 2, 3]]
+
+
+@pytest.mark.parametrize("users_cache", [None, "/on/each/host"])
+def test_among_hosts_none_waits_for_the_tuning_of_one_that_hit_its_cache(monkeypatch, tmp_path, users_cache):
+    settings = {"jax_compilation_cache_dir": users_cache, "jax_enable_compilation_cache": True}
+    config = types.SimpleNamespace(values=settings, update=settings.__setitem__)
+    at_the_start = []
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("XLA_FLAGS", "--other")
+    monkeypatch.setattr(jax, "config", config)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **__: at_the_start.append(os.environ["XLA_FLAGS"]))
+    launch.set_up_process(False, "127.0.0.1:1", 2, 1)
+    assert settings["jax_compilation_cache_dir"] == users_cache
+    assert at_the_start == ["--other --xla_gpu_shard_autotuning=false" if users_cache else "--other"]
