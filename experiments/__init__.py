@@ -7,7 +7,9 @@ from typing import Any
 _EXPORTS = {
     "Aux": "tasks.task",
     "Diverged": "errors",
+    "Input": "tasks.task",
     "Interrupted": "errors",
+    "Missing": "errors",
     "Task": "tasks.task",
     "UserError": "errors",
     "load_config": "config.loading",

@@ -11,9 +11,12 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from scaled_training.experiments import load_config, train_and_evaluate
+from scaled_training.experiments import UserError, load_config, train_and_evaluate
 from scaled_training.experiments.cli import command as cli
+from scaled_training.experiments.config.loading import load_config_file, override
+from scaled_training.experiments.training import finished as finished_runs
 from scaled_training.experiments.workdir import plots
+from scaled_training.experiments.workdir.buckets import as_path
 
 ROOT = Path(__file__).parents[2]
 TINY_CONFIG = Path(__file__).with_name("tiny_config.py")
@@ -123,6 +126,55 @@ def finished(tiny, tmp_path_factory):
 @pytest.fixture
 def copy(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "run")
+
+
+class Exporter:
+    """Runs exporter.py, on inputs that it puts in the current folder."""
+
+    module = load_config_file(Path(__file__).with_name("exporter.py"))
+    task = module.Exporter
+
+    def __init__(self):
+        Path("data.txt").write_text("the data")
+        Path("base.txt").write_text("the base")
+
+    def run(self, workdir, **overrides):
+        config = self.module.get_config()
+        override(config, overrides)
+        return train_and_evaluate(config, workdir, devices=jax.devices()[:1])
+
+    def predict(self, workdir):
+        """The weight that `--predict` uses, or None if there is no result."""
+        try:
+            config = finished_runs.config_of_run(as_path(workdir), self.module.get_config())
+            return int(finished_runs.predict(config, as_path(workdir), ""))
+        except UserError as error:
+            if "holds no run" not in str(error) and "has not finished" not in str(error):
+                raise
+
+    @staticmethod
+    def result(workdir):
+        """The steps and shards of the result, once all its files are seen to be of that one. None if there is none."""
+        if not (workdir / "summary.json").exists():
+            return None
+        summary, config = (json.loads((workdir / name).read_text()) for name in ("summary.json", "config.json"))
+        steps, shards = summary["steps"], summary["shards"]
+        assert (2 * config["num_epochs"], config["shards"]) == (steps, shards)
+        files = [*(workdir / "model").iterdir(), workdir / "sample.txt"]
+        expected = {"weight": steps, "base": "the base", "shards": shards}
+        assert [json.loads(path.read_text()) for path in files] == [expected] * (shards + 2)
+        return steps, shards
+
+
+@pytest.fixture(scope="session")
+def exporter_class():
+    return Exporter
+
+
+@pytest.fixture
+def exporter(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Exporter()
 
 
 @pytest.fixture

@@ -19,6 +19,14 @@ from PIL import Image
 
 from scaled_training.experiments import UserError, load_params
 from scaled_training.experiments.training.loop import Progress
+from scaled_training.experiments.workdir import buckets, files
+
+
+class Objects(dict):
+    """Each name's generation and bytes. It also notes the requests, and can forbid some methods."""
+
+    def __init__(self):
+        self.requests, self.forbidden = [], ()
 
 
 class Storage(http.server.BaseHTTPRequestHandler):
@@ -33,7 +41,11 @@ class Storage(http.server.BaseHTTPRequestHandler):
         bucket, _, rest = url.path.partition("/b/")[2].partition("/")
         name = query.get("name") or urllib.parse.unquote(rest.removeprefix("o").removeprefix("/"))
         with self.server.lock:
-            status, reply, headers = self.reply(name, query, body) if bucket == "bucket" else (404, {}, {})
+            self.server.objects.requests.append((self.command, name, query))
+            if self.command in self.server.objects.forbidden:
+                status, reply, headers = 403, {"error": {"message": "Access denied."}}, {}
+            else:
+                status, reply, headers = self.reply(name, query, body) if bucket == "bucket" else (404, {}, {})
         reply = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
         self.send_response(status)
         for header in {"Content-Length": str(len(reply)), **headers}.items():
@@ -104,7 +116,7 @@ class Storage(http.server.BaseHTTPRequestHandler):
 def objects():
     """The bucket's contents. The clients are kept from looking for credentials, or for the kind of the bucket."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Storage) as server, pytest.MonkeyPatch.context() as patch:
-        server.objects, server.generations, server.lock = {}, itertools.count(1), threading.Lock()
+        server.objects, server.generations, server.lock = Objects(), itertools.count(1), threading.Lock()
         server.url = f"http://127.0.0.1:{server.server_port}"
         environment = {
             "STORAGE_EMULATOR_HOST": server.url,
@@ -158,7 +170,7 @@ def test_a_run_in_a_bucket_resumes_past_damage(objects, tiny, finished, digits, 
     assert objects["run/predictions.csv"][1].splitlines()[1].startswith(b"new.png,1,")
 
 
-def test_of_two_processes_the_earlier_stops_before_it_saves(objects, tiny, monkeypatch):
+def test_of_two_processes_the_earlier_stops_before_it_saves(objects, exporter, monkeypatch):
     take_means = Progress.take_means
 
     def overtaken(progress):
@@ -167,16 +179,86 @@ def test_of_two_processes_the_earlier_stops_before_it_saves(objects, tiny, monke
 
     monkeypatch.setattr(Progress, "take_means", overtaken)
     with pytest.raises(UserError, match="Another process has taken over gs://bucket/shared"):
-        tiny.run("gs://bucket/shared")
+        exporter.run("gs://bucket/shared")
     assert not [name for name in objects if name.startswith("shared/checkpoints")]
 
 
-def test_a_sweep_in_a_bucket(objects, tiny, tmp_path, command_line, no_plots):
-    source = f"import runpy\nget_config = runpy.run_path({tiny.flags('')[1]!r})['get_config']\n"
-    (tmp_path / "mine.py").write_text(source + "def sweep(add): add(num_epochs=1, policy='none')")
-    flags = ["--config", tmp_path / "mine.py", f"--config.dataset={tiny.dataset}", "--workdir"]
+def test_a_sweep_in_a_bucket(objects, exporter, tmp_path, command_line, no_plots):
+    source = f"import runpy\nget_config = runpy.run_path({exporter.module.__file__!r})['get_config']\n"
+    (tmp_path / "mine.py").write_text(source + "def sweep(add): add(seed=1)")
+    flags = ["--config", tmp_path / "mine.py", "--workdir"]
     assert command_line(*flags, "gs://bucket/sweep")[0] == 0
     assert b",finished," in objects["sweep/sweep.csv"][1]
     assert objects["sweep/sweep.png"][1].startswith(b"\x89PNG")
     status, _, error = command_line(*flags, "gs://missing/sweep")
     assert (status, "Can't write to the workdir gs://missing/sweep" in error) == (2, True)
+
+
+@pytest.fixture(scope="module")
+def result_objects(objects, exporter_class, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("inputs"))
+        patch.setattr("scaled_training.experiments.workdir.plots.plot_run", lambda _: None)
+        exporter_class().run("gs://bucket/r1")
+    return {name: entry for name, entry in objects.items() if name.startswith("r1/")}
+
+
+@pytest.fixture
+def r1(objects, result_objects, exporter, no_plots):
+    """A finished run of `exporter`, in a bucket that holds nothing else."""
+    objects.clear()
+    objects.update(result_objects)
+    objects.requests.clear()
+    return "gs://bucket/r1"
+
+
+def test_brackets_in_a_name_touch_no_other_run(objects, r1, result_objects, exporter, tmp_path):
+    objects["r[1]/checkpoints/.saving-2"] = objects["r[1]/checkpoints/2/arrays/half"] = (1, b"")
+    for epochs in (1, 2):
+        exporter.run("gs://bucket/r[1]", num_epochs=epochs)
+    assert {name: entry for name, entry in objects.items() if not name.startswith("r[1]/")} == result_objects
+    assert {name.split("/")[2] for name in objects if name.startswith("r[1]/checkpoints/")} == {"4"}
+    assert load_params("gs://bucket/r[1]")["w"] == 4
+
+
+def test_an_export_replaces_the_old_one_whole_or_not_at_all(objects, r1, exporter, tmp_path, monkeypatch):
+    def cut_short(reader, writer, _):
+        writer.write(reader.read(10))
+        if "part-1" in str(reader) or "summary" in str(reader):
+            raise KeyboardInterrupt
+        writer.write(reader.read())
+
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "copyfileobj", cut_short)
+        with pytest.raises(KeyboardInterrupt):
+            exporter.run(r1, shards=2)
+        with pytest.raises(KeyboardInterrupt):
+            files.write_json(buckets.as_path(r1) / "summary.json", {"another": "summary"})
+    assert exporter.result(download(objects, "r1/", tmp_path / "copy")) == (2, 1)
+    exporter.run(r1, shards=2)
+    assert exporter.result(download(objects, "r1/", tmp_path / "copy")) == (2, 2)
+    objects["r1/model/README.md"] = (1, b"mine")
+    with pytest.raises(UserError, match=r"r1/model/README\.md is not the run's own"):
+        exporter.run(r1, shards=3)
+
+
+def test_a_refusal_of_the_bucket_is_reported_at_the_start(objects, r1, exporter, command_line, monkeypatch):
+    flags = ["--config", exporter.module.__file__, "--workdir", r1]
+    monkeypatch.setattr(objects, "forbidden", ("POST", "DELETE"))
+    status, printed, error = command_line(*flags, "--config.num_epochs=2")
+    assert (status, printed, "Access denied" in error) == (2, "", True)
+    assert command_line(*flags, "--predict", "x")[:2] == (0, "2\n")
+    monkeypatch.setattr(objects, "forbidden", ("GET", "POST", "DELETE"))
+    for more in ([], ["--predict", "x"], ["--workdir", "local", f"--config.init_from={r1}"]):
+        status, _, error = command_line(*flags, *more)
+        assert (status, "Access denied" in error) == (2, True)
+    with pytest.raises(UserError, match="Access denied"):
+        load_params(r1)
+
+
+def test_predicting_fetches_no_export_and_stops_no_run(objects, r1, result_objects, exporter):
+    assert exporter.predict(r1) == 2
+    fetched = {name for _, name, query in objects.requests if query.get("alt") == "media"}
+    needed = {"r1/.ledger/run.json", "r1/config.json", "r1/kept.txt", "r1/summary.json"}
+    assert {name for name in fetched if "/checkpoints/" not in name} == needed
+    assert objects["r1/.lock"] == result_objects["r1/.lock"]

@@ -4,9 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from PIL import Image
 
-from scaled_training.experiments import load_params
 from scaled_training.experiments.tasks.image.task import ImageTask
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -30,13 +28,6 @@ def test_the_runs_own_test_split_scores_as_it_did_in_any_format(use, tiny, copy,
         )
         assert "Scoring 21 images" in error
     assert tiny.contents(copy) == before
-
-
-def test_a_workdir_of_format_1_takes_its_classes_from_the_training_data(use, tiny, copy, digits, tmp_path):
-    (copy / "images.json").unlink()
-    Image.fromarray(digits["x_test"][2]).save(tmp_path / "new.png")
-    logits = tiny.config().model(4).apply({"params": load_params(copy)}, digits["x_test"][2:3] / 255, train=False)
-    assert use("--predict", tmp_path / "new.png")[1].splitlines()[1].split(",")[1] == str(logits.argmax())
 
 
 @pytest.mark.parametrize(

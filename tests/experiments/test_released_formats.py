@@ -2,7 +2,9 @@
 
 For each task, format_1.zip holds a finished workdir without its plots, its data, and the parameters that the same
 release had there (`saved`) and after a run twice as long (`continued`). format_1_adamax.zip holds the
-same for a run whose second moments that release held in 8 bits, and this one holds wider.
+same for a run whose second moments that release held in 8 bits, and this one holds wider. format_1_exports.zip is
+from the last release without a ledger: an image run that is `finished`, the same `stopped` while it was extended, and a
+`lora` run with its `base` and its exports.
 """
 
 import json
@@ -14,8 +16,9 @@ import numpy as np
 import optax
 import pytest
 from flax.traverse_util import flatten_dict
+from PIL import Image
 
-from scaled_training.experiments import load_config, load_params, train_and_evaluate
+from scaled_training.experiments import UserError, load_config, load_params, train_and_evaluate
 from support import assert_same_bits, l2_error
 
 IMAGE = {"dataset": "digits.npz", "policy": "fp8", "optimizer": "adam"}
@@ -23,7 +26,7 @@ LANGUAGE = {"dataset": "text.txt", "policy": "none", "learning_rate": 0.02, "sch
 SIZES = {"features": 16, "num_heads": 2, "num_layers": 1, "sequence_length": 16, "batch_size": 8}
 
 
-@pytest.fixture(params=["image", "adamax", "language"])
+@pytest.fixture(params=["image", "adamax", "language", "finished"])
 def workdir(request, tmp_path, monkeypatch, no_plots):
     for archive in Path(__file__).parent.glob("format_1*.zip"):
         shutil.unpack_archive(archive, tmp_path)
@@ -32,7 +35,7 @@ def workdir(request, tmp_path, monkeypatch, no_plots):
 
 
 def run(tiny, workdir, length):
-    if workdir.name == "image":
+    if workdir.name in ("image", "finished", "stopped"):
         return tiny.run(workdir, num_epochs=length, **IMAGE)
     if workdir.name == "adamax":
         return tiny.run(workdir, num_epochs=length, **IMAGE | {"optimizer": optax.adamax})
@@ -62,3 +65,23 @@ def test_it_continues_with_its_moments_and_logs(tiny, workdir, capsys):
     assert (workdir / "metrics.jsonl").read_text().startswith(logged)
     # Another processor may round otherwise. With its moments lost, the image run ends 0.17 away.
     assert l2_error(params_of(workdir), archived(workdir, "continued")) < 0.02
+
+
+@pytest.mark.parametrize("workdir", ["stopped"], indirect=True)
+def test_a_stopped_run_resumes_and_leaves_what_a_user_has_added(tiny, workdir):
+    (workdir / "sample.txt").write_text("mine")
+    run(tiny, workdir, length=2)
+    assert l2_error(params_of(workdir), archived(workdir.with_name("finished"), "continued")) < 0.02
+    assert (workdir / "sample.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("workdir", ["image", "finished"], indirect=True)
+def test_it_predicts_and_knows_its_data(tiny, workdir, digits, command_line):
+    status, printed, _ = command_line(*tiny.flags(workdir)[:4], "--predict", "new.png")
+    x = np.asarray(Image.open("new.png"))[None] / 255
+    logits = tiny.config().model(4).apply({"params": load_params(workdir)}, x, train=False)
+    assert (status, printed.splitlines()[1].split(",")[1]) == (0, str(logits.argmax()))
+    assert (workdir / "predictions.csv").read_bytes() == printed.encode()
+    np.savez("digits.npz", **digits | {"y_train": digits["y_train"][::-1]})
+    with pytest.raises(UserError, match="whose data changed"):
+        run(tiny, workdir, length=1)

@@ -9,7 +9,7 @@ from PIL import Image
 
 from scaled_training.experiments.config.loading import config_of, load_config_file
 from scaled_training.experiments.tasks.image.task import ImageTask
-from scaled_training.experiments.training.sweep import comparison, plan_sweep
+from scaled_training.experiments.training.sweep import comparison, plan_sweep, running
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -102,6 +102,39 @@ def test_a_refused_or_failed_rerun_costs_no_results(sweep, digits, tmp_path, no_
     assert sweep(body, longer)[0] == 0
     assert table(tmp_path) == results
     assert not list(tmp_path.glob("runs/*/error.txt"))
+
+
+def test_a_sweep_mixes_no_data_and_overwrites_no_table_of_the_users(sweep, digits, tmp_path, no_sweep_plot):
+    flag = f"--config.dataset={tmp_path / 'own.npz'}"
+    np.savez(tmp_path / "own.npz", **digits)
+    assert sweep("add(seed=1)", flag)[0] == 0
+    np.savez(tmp_path / "own.npz", **digits | {"y_train": digits["y_train"][::-1]})
+    for flags in ([], ["--run-index=0"]):
+        status, _, error = sweep("add(seed=2); add(seed=1)", flag, *flags)
+        assert (status, "whose data changed" in error, "own.npz" in error) == (2, True, True)
+    np.savez(tmp_path / "own.npz", **digits)
+    (tmp_path / "runs" / "sweep.csv").write_text("index,run,my notes")
+    status, _, error = sweep("add(seed=2); add(seed=1)", flag)
+    assert (status, "sweep.csv has changed" in error) == (2, True)
+    assert not (tmp_path / "runs" / "seed=2").exists()
+
+
+@pytest.mark.parametrize(
+    ("body", "unread"),
+    [
+        ("for m in (0., .9): add(optimizer='adam', momentum=m)", "momentum"),
+        ("for m in (0., .9): add(optimizer='sgd', momentum=m)", None),
+        ("add(); add(image_size=4, note='a')", "image_size and note"),
+        ("for r in (.1, .2): add(optimizer=lambda _: __import__('optax').sgd(.1), learning_rate=r)", "learning_rate"),
+        ("add(); add(**{'model_args.width': 8})", None),
+    ],
+)
+def test_a_field_that_nothing_reads_is_not_swept(sweep, monkeypatch, no_sweep_plot, body, unread):
+    trained = []
+    monkeypatch.setattr(running, "_train", lambda run, folder: trained.append(run) or True)
+    status, _, error = sweep(body)
+    assert (status, len(trained)) == ((2, 0) if unread else (0, 2))
+    assert not unread or f"{unread} changes nothing" in error
 
 
 def test_a_run_stays_in_the_folder_that_format_1_gave_it(sweep, finished, tiny, tmp_path, no_sweep_plot):
