@@ -11,11 +11,11 @@ from typing import Any
 
 import jax
 
+from ..training.devices import NO_SHARED_TUNING
 from ..workdir.lock import flocked
 
 _MAX_BYTES = 2**31
 _UNREADABLE = "Error reading persistent compilation cache entry for '(.*?)'"  # JAX's warning.
-_SHARED_AUTOTUNING = "xla_gpu_shard_autotuning"
 
 
 def keep_compiled_programs() -> None:
@@ -44,15 +44,11 @@ def keep_compiled_programs() -> None:
 
 
 def let_each_process_compile_alone() -> None:
-    """For several processes with a cache of the user's. Call it before JAX starts.
-
-    XLA shares out the tuning of GPU kernels, so a process that misses its cache would wait a day for the share of one
-    that hit. Only process 0 writes entries, so that happens on every restart unless all read one folder.
-    """
+    """Lets several processes keep a cache that the user has set up. Call it before JAX starts."""
     settings, flags = jax.config.values, os.environ.get("XLA_FLAGS", "")
     has_cache = settings["jax_compilation_cache_dir"] is not None and settings["jax_enable_compilation_cache"]
-    if has_cache and _SHARED_AUTOTUNING not in flags:
-        os.environ["XLA_FLAGS"] = f"{flags} --{_SHARED_AUTOTUNING}=false".strip()
+    if has_cache and NO_SHARED_TUNING.partition("=")[0] not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} {NO_SHARED_TUNING}".strip()
 
 
 @contextlib.contextmanager

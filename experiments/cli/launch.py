@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from ..errors import UserError
+from ..training.devices import avoid_waiting_on_a_cache
 from .compilation_cache import keep_compiled_programs, let_each_process_compile_alone
 
 
@@ -41,9 +42,7 @@ def _join_processes(distributed: bool, coordinator: str | None, count: int | Non
         raise UserError(
             f"Could not join the other processes: {error}\nCheck --coordinator, --num-processes and --process-id."
         ) from error
-    if jax.default_backend() == "cpu":
-        # Only process 0 gets hits, and on JAX 0.12 its cached collectives can wait forever for the others' fresh ones.
-        jax.config.update("jax_enable_compilation_cache", False)
+    avoid_waiting_on_a_cache()
 
 
 def local_device_ids(environment: Mapping[str, str]) -> list[int] | None:

@@ -1,11 +1,13 @@
 """The values outside a config that its functions and classes read, such as a dictionary beside a lambda."""
 
+import argparse
 import ast
 import contextlib
 import dataclasses
 import dis
 import enum
 import functools
+import hashlib
 import inspect
 import numbers
 import os
@@ -13,7 +15,7 @@ import sys
 import sysconfig
 import textwrap
 from collections.abc import Iterator, Mapping
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import jax
@@ -23,6 +25,7 @@ from ml_collections import ConfigDict
 from .records import captured, describe, shortened
 
 _MAX_DEPTH = 8
+_MAX_SHOWN_VALUES = 100
 _PLAIN = (type(None), numbers.Number, str, os.PathLike, enum.Enum, np.ndarray, np.generic, np.dtype)
 _MUTATORS = {"add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
 
@@ -47,6 +50,8 @@ def _read_by(value: Any, place: str, named: set[str], above: tuple[int, ...]) ->
     is_the_config = isinstance(value, ConfigDict) and "task" in value  # That is recorded field by field.
     if is_the_config or id(value) in above or len(above) == _MAX_DEPTH:
         return
+    if isinstance(value, np.ndarray) and value.size > _MAX_SHOWN_VALUES and not value.dtype.hasobject:
+        value = hashlib.sha256(value.tobytes()).hexdigest()
     if _is_plain(value):
         yield place, shortened(describe(value))
         return
@@ -76,7 +81,9 @@ def _parts(value: Any, named: set[str]) -> dict[Any, Any]:
         return {name: x for name, x in vars(value).items() if name in named} if _is_users(value) else {}
     if callable(value) and _is_users(type(value)):
         return {"__call__": type(value).__call__} | _attributes(value, [type(value).__call__])
-    # A holder of settings, such as a dataclass or argparse's result.
+    holds_settings = isinstance(value, argparse.Namespace | SimpleNamespace) or dataclasses.is_dataclass(value)
+    if not holds_settings and not _is_users(type(value)):  # Such as a logger, or a mesh of devices.
+        return {}
     attributes = _attributes(value, [])
     read = {name: x for name, x in attributes.items() if name in named}
     return read or (attributes if dataclasses.is_dataclass(value) else {})

@@ -44,6 +44,8 @@ def _entries(folder: Path) -> tuple[list[Path], list[Path]]:
     except OSError as error:
         raise UserError(f"Can't read {error.filename}: {error.strerror}.") from error
     folders = [folder / name for name in sorted(is_folder) if is_folder[name]]
+    if _is_workdir(folder):
+        folders = [path for path in folders if path.name not in ("checkpoints", "report")]
     files = [folder / name for name in sorted(is_folder) if not is_folder[name]]
     return [path for path in folders if not _leads_back(path) and not _is_workdir(path)], files
 

@@ -50,7 +50,8 @@ class Task(abc.ABC):
     speed_unit = "examples"  # Speed is logged as `<speed_unit>_per_second`,
     units_per_example = 1  # counting this many for each row of a batch.
     epochs_per_step: float | None = None  # If it is set, the log and the summary have the `epoch`.
-    resumable_fields: tuple[str, ...] = ()  # The task's config fields that may change when a run resumes.
+    data_fields: tuple[str, ...] = ("dataset",)  # Where the data is and how it is read. The examples are compared.
+    resumable_fields: tuple[str, ...] = ()  # Its other config fields that may change when a run resumes.
     frozen: tuple[str, ...] = ()  # Patterns of the parameters that aren't trained, as in a policy's overrides.
     needed_files: tuple[str, ...] = ("*",)  # Patterns of what `for_finished_run` and `for_export` read in the workdir.
     predictions_file = ""  # A name under which the workdir keeps what `predict` returns.

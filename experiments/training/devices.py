@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from ml_collections import ConfigDict
 from tqdm import tqdm
@@ -19,6 +21,7 @@ from ..tasks.task import PyTree
 
 T = TypeVar("T")
 
+NO_SHARED_TUNING = "--xla_gpu_shard_autotuning=false"
 _AXIS = "data"
 
 
@@ -103,6 +106,20 @@ _gather.defvjp(
     lambda leaf, whole, split: (jax.lax.with_sharding_constraint(leaf, whole), None),
     lambda whole, split, _, gradient: (jax.lax.with_sharding_constraint(gradient, split),),
 )
+
+
+def avoid_waiting_on_a_cache() -> None:
+    """Turns the compilation cache off where a process that misses it would wait for one that hits it.
+
+    XLA shares out the tuning of GPU kernels among the processes, and waits a day for the share of one that compiles
+    nothing. On CPUs under JAX 0.12, a cached collective can wait forever for a fresh one.
+    """
+    if jax.process_count() == 1:
+        return
+    tunes_alone = NO_SHARED_TUNING in os.environ.get("XLA_FLAGS", "")
+    if jax.default_backend() == "cpu" or (jax.default_backend() == "gpu" and not tunes_alone):
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
 
 
 def is_primary() -> bool:

@@ -26,7 +26,7 @@ from .state import State, abstract_state
 from .steps import Steps
 
 # How other data is read and scored. No field of the model may change.
-_MAY_CHANGE = CIRCUMSTANCES | {"accumulation_steps", "batch_size", "dataset", "label_column", "seed"}
+_MAY_CHANGE = CIRCUMSTANCES | {"accumulation_steps", "batch_size", "seed"}
 
 
 def config_of_run(workdir: Path, given: ConfigDict | None) -> ConfigDict:
@@ -55,7 +55,7 @@ def _restore_fields(config: ConfigDict, saved: Mapping[str, Any]) -> None:
 def apply_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
     before = record(config)
     override(config, overrides)
-    allowed = _MAY_CHANGE | set(task_class(config).resumable_fields)
+    allowed = _MAY_CHANGE | {*task_class(config).data_fields, *task_class(config).resumable_fields}
     for name in {name.partition(".")[0] for name in overrides} - allowed:
         if record(config[name]) != before[name]:
             raise UserError(f"The run was trained with {name}={before[name]}, which can't change now. Leave it out.")

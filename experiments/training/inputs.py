@@ -16,8 +16,11 @@ _INITIAL_WEIGHTS = "initial weights"
 
 
 def load_task(config: ConfigDict) -> Task:
-    with explaining_memory("loading the data", _LESS_DATA):
-        return task_class(config)(config)
+    try:
+        with explaining_memory("loading the data", _LESS_DATA):
+            return task_class(config)(config)
+    except FileNotFoundError as error:
+        raise Missing(f"{error}. Put it there, then rerun the same command.") from error
 
 
 def load_task_without_data(config: ConfigDict, workdir: Path) -> Task:

@@ -18,11 +18,11 @@ from ..workdir.buckets import as_path, explaining_storage
 from ..workdir.checkpoints import Checkpoints, replace_from, restore
 from ..workdir.files import FORMAT_VERSION
 from ..workdir.folder import (
-    LENGTH,
     as_begun,
     changed_fields,
     checkpoint_steps,
     ending_of,
+    fields_for_training,
     finished_step,
     read_summary,
     refusal,
@@ -30,7 +30,7 @@ from ..workdir.folder import (
 from ..workdir.run_folder import RunFolder
 from ..workdir.signals import sigterm_raises
 from ..workdir.tensors import overview
-from .devices import Devices, on_primary, say
+from .devices import Devices, avoid_waiting_on_a_cache, on_primary, say
 from .finished import restore_model, step_in_use
 from .inputs import check_continued_run, check_earlier_run, inputs_of, load_task, load_task_without_data
 from .loop import Loop, Progress
@@ -55,6 +55,7 @@ def train_and_evaluate(
     """
     workdir = as_path(workdir)
     with explaining_storage():
+        avoid_waiting_on_a_cache()
         config = as_begun(workdir, config)
         check_config(config, inputs_may_be_gone=(workdir / "config.json").exists())
         run_devices = Devices(config, devices)
@@ -72,7 +73,7 @@ def _end_of_run(config: ConfigDict, folder: RunFolder, devices: Devices) -> dict
     summary = on_primary(lambda: ending_of(workdir, config))
     if summary is None:
         with explaining_memory("training", _SMALLER_STEP):
-            _run(config, folder, devices, is_longer=bool(changes.keys() & LENGTH))
+            _run(config, folder, devices, needs_data=bool(changes.keys() & fields_for_training(config)))
         summary = on_primary(lambda: ending_of(workdir, config) or {})
     else:
         check_earlier_run(workdir, config)
@@ -84,7 +85,7 @@ def _end_of_run(config: ConfigDict, folder: RunFolder, devices: Devices) -> dict
     return summary
 
 
-def _run(config: ConfigDict, folder: RunFolder, devices: Devices, is_longer: bool) -> None:
+def _run(config: ConfigDict, folder: RunFolder, devices: Devices, needs_data: bool) -> None:
     """Trains, or only writes the task's files again if the finished run is as long as `config` asks."""
     checkpoints = Checkpoints(folder.workdir, config.keep_checkpoints)
     on_primary(folder.check_room)
@@ -94,7 +95,7 @@ def _run(config: ConfigDict, folder: RunFolder, devices: Devices, is_longer: boo
         task = load_task(config)
         is_trained = task.total_steps == finished
     except Missing:
-        if is_longer or not finished:
+        if needs_data or not finished:
             raise
         task, is_trained = load_task_without_data(config, folder.workdir), True
 

@@ -29,8 +29,6 @@ SUMMARY = "summary.json"
 SAVING = ".saving-"  # With a step, the name of a file that marks that step's checkpoint as not whole.
 
 LENGTH = frozenset({"num_epochs", "num_steps"})
-# Where the data is, and how it is read. It is compared by its contents, once it is loaded.
-_DATA = frozenset({"dataset", "label_column"})
 # Where a run runs, and what it writes.
 CIRCUMSTANCES = frozenset(
     {
@@ -85,6 +83,11 @@ def run_ledger(workdir: Path) -> Ledger:
     return Ledger(workdir, "run")
 
 
+def fields_for_training(config: ConfigDict) -> frozenset[str]:
+    """The fields that may change, and that can't be answered without the data."""
+    return LENGTH | set(task_class(config).data_fields)
+
+
 def changed_fields(workdir: Path, config: ConfigDict) -> Changes:
     """The fields that differ from those of the workdir's run. Refuses those that must not."""
     if not has_results(workdir):
@@ -97,7 +100,7 @@ def changed_fields(workdir: Path, config: ConfigDict) -> Changes:
     notes = run_ledger(workdir).notes
     changes = _differences(saved, config)
     # Where an input lies may change, if its contents can be compared.
-    may_change = LENGTH | _DATA | CIRCUMSTANCES | {field for field, _ in notes.get("inputs", {}).values()}
+    may_change = fields_for_training(config) | CIRCUMSTANCES | {field for field, _ in notes.get("inputs", {}).values()}
     may_change |= set(task_class(config).resumable_fields)
     for field, values in surroundings(config).items():
         before = notes.get("surroundings", {}).get(field, {})
@@ -158,7 +161,7 @@ def ending_of(workdir: Path, config: ConfigDict) -> dict[str, Any] | None:
     if summary is None or not asked:
         return summary
     if summary["status"] == "diverged":
-        return None if asked & (LENGTH | _DATA) else summary
+        return None if asked & fields_for_training(config) else summary
     extension = ledger.notes.get("diverged")
     if extension and not _differences(migrated(extension["config"]), config).keys() - CIRCUMSTANCES:
         return extension["summary"]

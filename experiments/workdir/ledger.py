@@ -75,19 +75,20 @@ class Ledger:
         self.check(sources)
         staging = self.scratch / uuid.uuid4().hex
         new = {name: None if name in unchecked else checksum(source) for name, source in sources.items()}
+        stale = [name for name in superseded if name not in new]
         try:
             for name, source in sources.items():
                 (move_file if move and not in_bucket(staging) else copy_file)(source, staging / name)
                 sync(staging / name)
+            with postponed_signals():
+                self._pending = {"staging": staging.name, "new": new, "stale": stale}
+                self._save()
+                self._move_in(list(new))
         except BaseException:
-            with contextlib.suppress(Exception):
-                delete_folder(staging)
+            with contextlib.suppress(Exception):  # The first error is the one to report.
+                if not Ledger(self.folder, self.scratch.name).is_pending:
+                    delete_folder(staging)
             raise
-        stale = [name for name in superseded if name not in new]
-        with postponed_signals():
-            self._pending = {"staging": staging.name, "new": new, "stale": stale}
-            self._save()
-            self._move_in(list(new))
 
     def complete(self) -> None:
         """Finishes a `publish` that was cut short after its commit."""

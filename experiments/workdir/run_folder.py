@@ -21,6 +21,7 @@ from .ledger import FOLDER, Ledger
 from .lock import locked
 from .logs import METRICS, SCALES
 
+_CHECKPOINTS = "checkpoints"
 _LOGS = (METRICS, SCALES)
 _UNCHECKED = (CONFIG, SUMMARY, *_LOGS)  # The run reads these, so they are its own whoever has edited them.
 
@@ -76,8 +77,12 @@ class RunFolder:
     def end_training(self) -> None:
         """What is written to the draft from now on belongs to the result."""
         self.publish()
-        if self.logs != self.draft:
-            self._fetch(list(_LOGS))
+        if in_bucket(self.workdir):
+            return
+        self._fetch(list(_LOGS))
+        if (self.workdir / _CHECKPOINTS).exists():
+            with contextlib.suppress(OSError):  # For `load_params` in a task's `finish`. A mount may have no links.
+                (self.draft / _CHECKPOINTS).symlink_to(self.workdir.resolve() / _CHECKPOINTS)
 
     def publish_result(self, summary: Mapping[str, Any], *, is_retrained: bool) -> None:
         """Replaces the result. Without new training, the old one's files that were not written again still hold."""
@@ -122,7 +127,8 @@ class RunFolder:
                 self._published[name] = self._version(name)
 
     def _changed(self) -> list[str]:
-        return [name for name in files_below(self.draft) if self._published.get(name) != self._version(name)]
+        names = [name for name in files_below(self.draft) if name != _CHECKPOINTS]
+        return [name for name in names if self._published.get(name) != self._version(name)]
 
     def _version(self, name: str) -> tuple[int, int, int]:
         status = (self.draft / name).stat()

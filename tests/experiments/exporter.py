@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 from scaled_training.configs import default
-from scaled_training.experiments import Aux, Input, Missing, Task
+from scaled_training.experiments import Aux, Input, Missing, Task, load_params
 
 
 def read(path):
@@ -69,6 +69,8 @@ class Exporter(Task):
 
     def finish(self, params, variables, workdir):
         assert (workdir / "kept.txt").exists() and (workdir / "metrics.jsonl").exists()
+        if (workdir / "checkpoints").exists():  # Not in a bucket.
+            assert load_params(workdir, step=self.total_steps)["w"] == params["w"]
         shards = self.config.shards
         text = json.dumps({"weight": int(params["w"][0]), "base": self.base, "shards": shards})
         (workdir / "model").mkdir()

@@ -40,6 +40,8 @@ def test_another_run_compiles_no_step_again_once_a_damaged_entry_is_replaced(
     before = {name: value for name, value in jax.config.values.items() if "cache" in name}
     jax.config.update("jax_compilation_cache_dir", None)
     compilation_cache.reset_cache()
+    update = jax.config.update  # This step may compile too quickly to be kept.
+    monkeypatch.setattr(jax.config, "update", lambda name, value: update(name, 0.0 if value == 0.1 else value))
     (tmp_path / "scaled-training").mkdir()
     (tmp_path / "scaled-training" / "jit_without_a_time_of_use-0-cache").touch()
     events, steps = [], []
@@ -49,7 +51,8 @@ def test_another_run_compiles_no_step_again_once_a_damaged_entry_is_replaced(
             events.clear()
             if epochs == 2:  # As a crash leaves it.
                 steps[0][0].write_bytes(steps[0][0].read_bytes()[:100])
-            assert command_line(*tiny.flags(tmp_path / workdir), f"--config.num_epochs={epochs}")[0] == 0
+            flags = [f"--config.num_epochs={epochs}", "--config.policy=none"]
+            assert command_line(*tiny.flags(tmp_path / workdir), *flags)[0] == 0
             steps.append(list((tmp_path / "scaled-training").glob("jit_train_step*-cache")))
     finally:
         jax.monitoring.unregister_event_listener(listener)
@@ -77,16 +80,27 @@ def test_the_slurm_recipe_hands_jax_every_gpu(command_line, monkeypatch):
     assert asked == [[0, 1, 2, 3]]
 
 
-@pytest.mark.parametrize("users_cache", [None, "/on/each/host"])
-def test_among_hosts_none_waits_for_the_tuning_of_one_that_hit_its_cache(monkeypatch, tmp_path, users_cache):
+@pytest.mark.parametrize(
+    ("users_cache", "users_flags", "flags", "uses_a_cache"),
+    [
+        (None, "--other", "--other", False),
+        ("/on/each/host", "--other", "--other --xla_gpu_shard_autotuning=false", True),
+        ("/on/each/host", "--xla_gpu_shard_autotuning=true", "--xla_gpu_shard_autotuning=true", False),
+    ],
+)
+def test_no_host_waits_for_the_tuning_of_one_that_hit_its_cache(
+    monkeypatch, users_cache, users_flags, flags, uses_a_cache
+):
     settings = {"jax_compilation_cache_dir": users_cache, "jax_enable_compilation_cache": True}
-    config = types.SimpleNamespace(values=settings, update=settings.__setitem__)
     at_the_start = []
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv("XLA_FLAGS", "--other")
-    monkeypatch.setattr(jax, "config", config)
+    monkeypatch.setenv("XLA_FLAGS", users_flags)
+    monkeypatch.setattr(jax, "config", types.SimpleNamespace(values=settings, update=settings.__setitem__))
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
     monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **__: at_the_start.append(os.environ["XLA_FLAGS"]))
     launch.set_up_process(False, "127.0.0.1:1", 2, 1)
-    assert settings["jax_compilation_cache_dir"] == users_cache
-    assert at_the_start == ["--other --xla_gpu_shard_autotuning=false" if users_cache else "--other"]
+    assert at_the_start == [flags]
+    assert (settings["jax_compilation_cache_dir"], settings["jax_enable_compilation_cache"]) == (
+        users_cache,
+        uses_a_cache,
+    )

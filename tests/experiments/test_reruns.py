@@ -236,7 +236,7 @@ IN_THE_WAY = ["sample.txt", "model/README.md", "model/config.json", "kept.txt"]
 ASIDE = ["notes.txt", "error.txt", "report/mine.png", "checkpoints/best/weights"]
 
 
-@pytest.mark.parametrize("seed", [0])
+@pytest.mark.parametrize("seed", [1])
 def test_random_sequences_keep_the_rules(exporter, monkeypatch, seed):
     rng, killer = random.Random(seed), Killer(monkeypatch, exporter.task)
     mine, result, epochs, seen = [], None, 1, set()

@@ -142,9 +142,11 @@ def test_a_run_stays_in_the_folder_that_format_1_gave_it(sweep, finished, tiny, 
     folder = shutil.copytree(finished, tmp_path / "runs" / "optimizer=add_optimizer=lambda_lr,_wd=0.1_None_-8e0e3e2d")
     changes = {"optimizer": body, "policy": "none", "num_epochs": 1, "note": ""}
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    (folder.parent / "sweep.csv").write_text("index,run,optimizer")
+    (folder / "error.txt").write_text("of an earlier try")
     status, printed, _ = sweep(body)
     assert (status, table(tmp_path)[0]["run"]) == (0, folder.name)
-    assert "has already finished" in printed
+    assert ("has already finished" in printed, (folder / "error.txt").exists()) == (True, False)
 
 
 @pytest.mark.parametrize(

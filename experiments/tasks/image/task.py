@@ -36,6 +36,7 @@ _OPTIMIZERS: dict[str, Callable[[ConfigDict], optax.GradientTransformation]] = {
 
 
 class ImageTask(Task):
+    data_fields = ("dataset", "label_column")
     needed_files = (FILE,)
     predictions_file = "predictions.csv"
 

@@ -53,13 +53,8 @@ class LanguageTask(Task):
     evaluate_first = True
     keeps_best = True
     speed_unit = "tokens"
-    # How a file is read may change, as the tokens are compared.
+    data_fields = ("dataset", "validation_dataset", "text_encoding", "text_field", "prompt_field", "skip_bad_records")
     resumable_fields = (
-        "text_encoding",
-        "text_field",
-        "prompt_field",
-        "skip_bad_records",
-        "validation_dataset",
         "remat",
         "export",
         "export_checkpoint",

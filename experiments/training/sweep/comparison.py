@@ -27,9 +27,14 @@ _TABLE, _PLOT = "sweep.csv", "sweep.png"
 _SHOWN = ("status", "test_loss", "test_accuracy", "steps", "skipped_steps", "state_bytes_per_param")
 
 
-def check_room_for_comparison(workdir: Path) -> None:
+def check_room_for_comparison(runs: Sequence[Run], workdir: Path) -> None:
     with _ledger(workdir) as (ledger, _):
         ledger.check([_TABLE, _PLOT])
+        if ledger.is_new and ledger.files:  # The sweep is from before there was a ledger, and so are its errors.
+            for errors in (Ledger(workdir / run.folder, "error") for run in runs):
+                if errors.is_new and (errors.folder / ERROR).exists():
+                    errors.adopt([ERROR])
+                    errors.publish({})
 
 
 def write_comparison(runs: Sequence[Run], workdir: Path) -> None:

@@ -55,7 +55,7 @@ def run_sweep(runs: Sequence[Run], workdir: str | os.PathLike[str], index: int |
 def _check_workdir(runs: Sequence[Run], chosen: Sequence[Run], workdir: Path) -> None:
     if (workdir / "config.json").exists():
         raise UserError(f"{workdir} holds a single run. Choose another workdir for the sweep.")
-    check_room_for_comparison(workdir)
+    check_room_for_comparison(runs, workdir)
     for run in runs:
         with run.config() as config:
             # This also refuses a changed config, with which the table would mix old results and new.

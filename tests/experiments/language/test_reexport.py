@@ -1,0 +1,74 @@
+"""A fine-tune's own files and inputs under the workdir's rules, from a LoRA run that the last release finished."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import ml_dtypes
+import pytest
+
+from scaled_training.experiments import UserError, load_config, train_and_evaluate
+from scaled_training.experiments.tasks.language.huggingface import export
+from scaled_training.experiments.tasks.language.task import LanguageTask
+from scaled_training.experiments.workdir import folder
+
+pytestmark = pytest.mark.usefixtures("no_plots")
+
+FIELDS = {"dataset": "text.txt", "pretrained": "base", "policy": "none", "lora_rank": 2, "learning_rate": 0.01}
+SIZES = {"num_steps": 2, "sequence_length": 16, "sample_tokens": 4}
+
+
+@pytest.fixture(autouse=True)
+def unpacked(tmp_path, monkeypatch):
+    for name in ("format_1.zip", "format_1_exports.zip"):
+        shutil.unpack_archive(Path(__file__).parents[1] / name, tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
+def run(workdir="lora", **overrides):
+    config = load_config("finetune_llama", **FIELDS | SIZES | overrides)
+    return train_and_evaluate(config, workdir, devices=jax.devices()[:1])
+
+
+@pytest.mark.parametrize("name", ["sample.txt", "model/chat_template.jinja", "adapter/adapter_model.safetensors"])
+def test_a_users_data_or_model_is_not_written_over(tiny, name):
+    mine = Path("new", name)
+    mine.parent.mkdir(parents=True)
+    shutil.copy("text.txt", mine)
+    with pytest.raises(UserError, match=f"{mine} is not the run's own"):
+        run("new", dataset=str(mine))
+    assert tiny.contents(Path("new")) == {mine: Path("text.txt").read_bytes()}
+
+
+def test_an_export_is_whole_and_of_the_runs_own_base_without_its_data(tiny, make_llama, read_weights, monkeypatch):
+    Path("text.txt").unlink()
+    sample = Path("lora/sample.txt").read_bytes()
+    monkeypatch.setattr(export, "SHARD_BYTES", 10_000)
+    run(export="fp8")
+    weights = read_weights(Path("lora/model"))
+    assert weights["model.layers.0.mlp.up_proj.weight"].dtype == ml_dtypes.float8_e4m3fn
+    assert "quantization_config" in json.loads(Path("lora/model/config.json").read_text())
+    assert not Path("lora/model/model.safetensors").exists()  # It would win over the shards.
+    assert Path("lora/sample.txt").read_bytes() == sample
+
+    before = tiny.contents(Path("lora"))
+    with pytest.raises(UserError, match=r"text\.txt"):
+        run(export="fp8", text_field="other")
+    other = make_llama(Path("base"), tie_word_embeddings=True)
+    other.tensors["model.norm.weight"][0] += 1
+    other.write()
+    for format in ("fp8", "bfloat16"):
+        with pytest.raises(UserError, match=r"(?s)whose base model changed.*pretrained=base"):
+            run(export=format)
+    assert tiny.contents(Path("lora")) == before
+
+
+def test_predicting_from_a_bucket_needs_no_exported_weights(monkeypatch):
+    monkeypatch.setattr(folder, "in_bucket", lambda _: True)
+    config = load_config("finetune_llama", **FIELDS | SIZES)
+    shutil.rmtree("base")
+    with folder.local_view(Path("lora"), LanguageTask.needed_files) as local:
+        task = LanguageTask.for_finished_run(config, local, None)
+        assert not list(local.rglob("*.safetensors"))
+    assert task.init_lazily(jax.random.key(0))[0].keys() == task.abstract_params.keys()
