@@ -40,8 +40,6 @@ def test_another_run_compiles_no_step_again_once_a_damaged_entry_is_replaced(
     before = {name: value for name, value in jax.config.values.items() if "cache" in name}
     jax.config.update("jax_compilation_cache_dir", None)
     compilation_cache.reset_cache()
-    update = jax.config.update  # This step may compile too quickly to be kept.
-    monkeypatch.setattr(jax.config, "update", lambda name, value: update(name, 0.0 if value == 0.1 else value))
     (tmp_path / "scaled-training").mkdir()
     (tmp_path / "scaled-training" / "jit_without_a_time_of_use-0-cache").touch()
     events, steps = [], []
@@ -51,8 +49,7 @@ def test_another_run_compiles_no_step_again_once_a_damaged_entry_is_replaced(
             events.clear()
             if epochs == 2:  # As a crash leaves it.
                 steps[0][0].write_bytes(steps[0][0].read_bytes()[:100])
-            flags = [f"--config.num_epochs={epochs}", "--config.policy=none"]
-            assert command_line(*tiny.flags(tmp_path / workdir), *flags)[0] == 0
+            assert command_line(*tiny.flags(tmp_path / workdir), f"--config.num_epochs={epochs}")[0] == 0
             steps.append(list((tmp_path / "scaled-training").glob("jit_train_step*-cache")))
     finally:
         jax.monitoring.unregister_event_listener(listener)
