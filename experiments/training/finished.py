@@ -69,7 +69,6 @@ def evaluate(config: ConfigDict, workdir: Path, dataset: str) -> dict[str, float
 def predict(config: ConfigDict, workdir: Path, input: str) -> str:
     with _restored(config, workdir, None) as (task, devices, state, local):
         params, variables = devices.to_local_device((state.train.params, state.variables))
-
         before = _versions(local, workdir)
 
         def apply() -> str:

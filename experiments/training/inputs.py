@@ -5,7 +5,7 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from ..config.loading import task_class
-from ..errors import Missing, explaining_memory
+from ..errors import Missing, UserError, explaining_memory
 from ..tasks.task import Input, Task
 from ..workdir import checkpoints
 from ..workdir.folder import check_inputs, local_view, recorded_inputs
@@ -33,6 +33,19 @@ def inputs_of(task: Task) -> dict[str, Input]:
     if task.config.init_from and (digest := checkpoints.fingerprint(task.config.init_from)):
         inputs[_INITIAL_WEIGHTS] = Input("init_from", digest)
     return inputs
+
+
+def check_frozen_weights(task: Task, inputs: dict[str, Input]) -> None:
+    """Frozen weights that come from `init_from` must be this run's base, into which the trained ones are merged."""
+    if not task.frozen or _INITIAL_WEIGHTS not in inputs:
+        return
+    source = checkpoints.locate(task.config.init_from).parents[1]
+    for name, (field, digest) in recorded_inputs(source).items():
+        if field not in (*task.data_fields, "init_from") and name in inputs and inputs[name].digest != digest:
+            raise UserError(
+                f"The {name} ({field}={task.config[field]}) has changed since the run in init_from was trained on it. "
+                "Restore it, or leave init_from out."
+            )
 
 
 def check_continued_run(workdir: Path, config: ConfigDict, inputs: dict[str, Input]) -> None:

@@ -32,7 +32,14 @@ from ..workdir.signals import sigterm_raises
 from ..workdir.tensors import overview
 from .devices import Devices, avoid_waiting_on_a_cache, on_primary, say
 from .finished import restore_model, step_in_use
-from .inputs import check_continued_run, check_earlier_run, inputs_of, load_task, load_task_without_data
+from .inputs import (
+    check_continued_run,
+    check_earlier_run,
+    check_frozen_weights,
+    inputs_of,
+    load_task,
+    load_task_without_data,
+)
 from .loop import Loop, Progress
 from .reports import Reports
 from .state import abstract_state, create_state
@@ -102,6 +109,7 @@ def _run(config: ConfigDict, folder: RunFolder, devices: Devices, needs_data: bo
     def begin() -> None:
         inputs = inputs_of(task)
         check_continued_run(folder.workdir, config, inputs)
+        check_frozen_weights(task, inputs)
         folder.begin(inputs)
 
     on_primary(begin)

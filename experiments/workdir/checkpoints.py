@@ -173,21 +173,21 @@ def _move_folder(source: Path, target: Path) -> None:
 def fingerprint(source: str) -> str | None:
     """A digest of the checkpoint that `find` takes from `source`. None if there is none any more."""
     try:
-        return _checksum_of(_manifest(_locate(source, None)))
+        return _checksum_of(_manifest(locate(source)))
     except UserError:
         return None
 
 
 def find(source: str | os.PathLike[str], step: int | None) -> tuple[Path, dict[str, Any]]:
     """The folder and the verified manifest of a checkpoint, given itself or its workdir."""
-    path = _locate(source, step)
+    path = locate(source, step)
     manifest = on_primary(lambda: _verified(path))
     if step not in (None, manifest["step"]):
         raise UserError(f"{source} is the checkpoint of step {manifest['step']}, not {step}.")
     return path, manifest
 
 
-def _locate(source: str | os.PathLike[str], step: int | None) -> Path:
+def locate(source: str | os.PathLike[str], step: int | None = None) -> Path:
     """By default the finished result's checkpoint, which stands while a longer run is under way, or else the newest."""
     path = absolute(as_path(source))
     if (path / "manifest.json").exists():

@@ -132,8 +132,8 @@ def recorded_inputs(workdir: Path) -> dict[str, Input]:
 
 def check_inputs(workdir: Path, config: ConfigDict, inputs: Mapping[str, Input]) -> None:
     """Refuses inputs that are not those of the workdir's results. One that has merely gone is not compared."""
-    changes, names = changed_fields(workdir, config), []
-    for name, (field, digest) in recorded_inputs(workdir).items():
+    recorded, changes, names = recorded_inputs(workdir), changed_fields(workdir, config), []
+    for name, (field, digest) in recorded.items():
         if name in inputs and inputs[name].digest != digest:
             what = f"the checksum of the {name} ({field}={record(config.get(field))})"
             changes[what] = (digest[:12], inputs[name].digest[:12])
@@ -141,13 +141,14 @@ def check_inputs(workdir: Path, config: ConfigDict, inputs: Mapping[str, Input])
         elif name not in inputs and field in changes:  # It is not in the new place, or was left out.
             names.append(name)
     if names:
-        raise refusal(workdir, changes, f"whose {' and '.join(names)} changed")
+        only_data = {recorded[name].field for name in names} <= set(task_class(config).data_fields)
+        raise refusal(workdir, changes, f"whose {' and '.join(names)} changed", weights_may_suit=only_data)
 
 
-def refusal(workdir: Path, changes: Changes, why: str) -> Refused:
+def refusal(workdir: Path, changes: Changes, why: str, *, weights_may_suit: bool = True) -> Refused:
     rows = [f"  {name}: {old!r} there, {new!r} now" for name, (old, new) in changes.items()]
     fix = "Restore it, or choose another workdir."
-    if checkpoint_steps(workdir / "checkpoints"):
+    if weights_may_suit and checkpoint_steps(workdir / "checkpoints"):
         fix += f" A new run of the same model can start from these weights: --config.init_from={workdir}"
     return Refused("\n".join([f"{workdir} holds a run {why}:", *rows, fix]))
 

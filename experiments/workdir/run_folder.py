@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from ..config.loading import task_class
 from ..config.records import record
 from ..config.surroundings import surroundings
-from ..errors import UserError
+from ..errors import Refused, UserError
 from ..tasks.task import Input
 from .adoption import adopt_run
 from .buckets import copy_file, delete_folder, files_below, in_bucket
@@ -53,6 +53,8 @@ class RunFolder:
 
     def begin(self, inputs: Mapping[str, Input]) -> None:
         """Makes the draft. A result that stands keeps its config.json, until the next one brings its own."""
+        for field, _ in inputs.values():
+            self._check_not_an_output(field)
         self._lock.confirm()
         self._ledger.clear_scratch()
         self.draft.mkdir(parents=True, exist_ok=True)
@@ -108,6 +110,15 @@ class RunFolder:
         notes["diverged"] = {"config": self._recorded, "summary": summary}
         notes["result"] = sorted({*notes.get("result", ()), *changed})
         self._take_in(changed, superseded=[], move=True)
+
+    def _check_not_an_output(self, field: str) -> None:
+        """An earlier run's file is ours to replace, but not once it has been made an input."""
+        location = self._config.get(field)
+        if in_bucket(self.workdir) or not isinstance(location, str):
+            return
+        for name in task_class(self._config).output_names(self._config):
+            if Path(location).expanduser().resolve().is_relative_to((self.workdir / name).resolve()):
+                raise Refused(f"The run would overwrite {name}, which is its {field}. Choose another workdir.")
 
     def _discard_draft(self) -> None:
         with contextlib.suppress(OSError, UserError):  # After a takeover, the draft is the other process's.

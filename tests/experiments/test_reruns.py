@@ -68,6 +68,14 @@ def test_so_is_one_that_the_user_has_edited_or_added_since(done, tiny, name):
     assert tiny.contents(RUN) == before
 
 
+def test_an_earlier_runs_file_is_not_replaced_once_it_is_an_input(done):
+    shutil.rmtree(RUN / "checkpoints")
+    (RUN / "summary.json").unlink()
+    for field, name in (("dataset", "sample.txt"), ("base", "model/config.json")):
+        with pytest.raises(UserError, match=f"which is its {field}"):
+            done.run(RUN, **{field: RUN / name})
+
+
 def test_other_files_of_the_users_survive(done):
     names = ["error.txt", "predictions.csv", "report/notes.txt", "model/.DS_Store", "checkpoints/2/notes.txt"]
     mine = [put(RUN / name) for name in [*names, "checkpoints/.saving-best", "checkpoints/best/weights"]]

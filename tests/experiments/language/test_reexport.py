@@ -59,9 +59,12 @@ def test_an_export_is_whole_and_of_the_runs_own_base_without_its_data(tiny, make
     other.tensors["model.norm.weight"][0] += 1
     other.write()
     for format in ("fp8", "bfloat16"):
-        with pytest.raises(UserError, match=r"(?s)whose base model changed.*pretrained=base"):
+        with pytest.raises(UserError, match=r"(?s)whose base model changed.*pretrained=base.*workdir\.$"):
             run(export=format)
     assert tiny.contents(Path("lora")) == before
+    Path("text.txt").write_text("the cat" * 500)
+    with pytest.raises(UserError, match=r"base model .* has changed since the run in init_from"):
+        run("new", init_from="lora")
 
 
 def test_predicting_from_a_bucket_needs_no_exported_weights(monkeypatch):
