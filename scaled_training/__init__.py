@@ -2,12 +2,14 @@
 
 from . import nn, nnx, optim, tree
 from .core.formats import Format
+from .core.moment import asarray
 from .core.policy import Policy
 from .core.scaled_array import ScaledArray
 from .core.sharding import shardings
-from .core.storage import as_scaled_array, asarray, dynamic_rescale, dynamic_rescale_grad
+from .core.storage import as_scaled_array, dynamic_rescale, dynamic_rescale_grad
 from .core.tracing.markers import policy_scope
 from .reporting import plan, report
+from .restoring import restore
 from .train_state import TrainState
 from .transform.autoscale import autoscale, grad, value_and_grad
 from .transform.registry import register_rule
@@ -32,6 +34,7 @@ __all__ = [
     "policy_scope",
     "register_rule",
     "report",
+    "restore",
     "scalify",
     "shardings",
     "tree",

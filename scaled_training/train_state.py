@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -31,9 +30,8 @@ class BaseTrainState(struct.PyTreeNode):
 
     @classmethod
     def _create(cls, params: Any, tx: Any, policy: PolicyLike | None, step: Any = 0, **fields: Any) -> Self:
-        is_a_field = "frozen" in {field.name for field in dataclasses.fields(cls)}  # of a subclass
-        frozen = cls._frozen_paths(params, () if is_a_field else fields.pop("frozen", None) or ())
-        tx = freeze(wrap_optimizer(tx, policy), frozen)
+        frozen = cls._frozen_paths(params, fields.pop("frozen", None) or ())
+        tx = freeze(wrap_optimizer(tx, policy, params), frozen)
         params = store_params(params, tx.policy, frozen)
         step = counter_like(params, step)
         return cls(step=step, params=params, tx=tx, opt_state=tx.init(params), policy=tx.policy, **fields)
@@ -73,7 +71,7 @@ class TrainState(BaseTrainState):
     ) -> Self:
         """Stores float32 `params` narrow and sets up `tx`. The state is sharded as the parameters are.
 
-        The policy is by default that of `tx`, if `optim.dynamic_rescale` made it, and otherwise `"fp16"`.
+        The policy is by default that of a `dynamic_rescale` in `tx`, or of stored `params`, and otherwise `"fp16"`.
 
         `frozen=` takes patterns, as overrides do. The parameters that match are stored once, in `Policy.frozen`'s
         format, and get no gradient, no moments and no update.

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import optax
 
-from .core.storage import asarray
+from .core.moment import asarray
 
 __all__ = ["leaves", "map", "norm"]
 

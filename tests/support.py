@@ -94,6 +94,10 @@ def operand_types(fn, *args):
     return [tuple(operand.aval.dtype.name for operand in product.invars) for product in products]
 
 
+def has_fp8_products(fn, *args):
+    return any(name.startswith("float8") for names in operand_types(fn, *args) for name in names)
+
+
 def random_variables(model, *inputs):
     """Variables for a linen model, with nothing to compile."""
     rng = np.random.default_rng(0)

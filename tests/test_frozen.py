@@ -130,15 +130,10 @@ def test_a_scanned_stack_keeps_its_gains_wide():
     assert l2_error(st.asarray(state.params), params) < 0.03
 
 
-def test_bad_patterns_are_refused_and_a_subclass_keeps_its_own_field():
+def test_bad_patterns_are_refused():
     with pytest.raises(ValueError, match=r"frozen pattern 'hiden' matches no parameter.*hidden"):
         create(frozen=["hiden"])
     with pytest.raises(ValueError, match="matches no parameter"):
         create(frozen=[("hidden", 0)])
     with pytest.raises(TypeError, match="takes patterns"):
         create(frozen=PARAMS)
-
-    class State(st.TrainState):
-        frozen: dict
-
-    assert State.create(apply_fn=None, params=PARAMS["head"], tx=optax.sgd(1), frozen=PARAMS).frozen is PARAMS

@@ -1,7 +1,9 @@
 """Train states that a release saved still restore. Never rewrite the archive: add one for each new format.
 
-states_1.zip holds a state of each preset after five steps on `GRADS`, by `flax.serialization` and by Orbax, and the
-values that the release read from it. It also has a pickled policy and `ScaledArray`.
+Each archive has states after five steps on `GRADS`, and in an .npz the values that the release read from them.
+states_1.zip has a train state of each preset of the first release, by `flax.serialization` and by Orbax, and a pickled
+policy and `ScaledArray`. states_2.zip has a folder for each of the first two releases, with train states, the states of
+`dynamic_rescale` for plain parameters, and an NNX model with its optimizer, also pickled.
 """
 
 import pickle
@@ -11,9 +13,8 @@ from pathlib import Path
 import jax
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
-from flax import serialization
+from flax import nnx, serialization
 
 import scaled_training as st
 from support import assert_same_bits, l2_error, normal
@@ -26,7 +27,8 @@ NAMES = ["fp32-adam", "bf16-adam", "fp16-adam", "fp8-adam", "mxfp8-adam", "fp16-
 @pytest.fixture(scope="module")
 def archive(tmp_path_factory):
     folder = tmp_path_factory.mktemp("states")
-    shutil.unpack_archive(Path(__file__).with_name("states_1.zip"), folder)
+    for name in ("states_1.zip", "states_2.zip"):
+        shutil.unpack_archive(Path(__file__).with_name(name), folder)
     return folder
 
 
@@ -36,9 +38,8 @@ def test_it_has_its_values_and_goes_on_as_optax_would(archive, name):
     tx = getattr(optax, optimizer)(1e-2)
     fresh = st.TrainState.create(apply_fn=None, params=PARAMS, tx=tx, policy=policy)
     state = serialization.from_bytes(fresh, (archive / f"{name}.msgpack").read_bytes())
-    with ocp.StandardCheckpointer() as checkpointer, np.load(archive / f"{name}.npz") as saved:
-        with pytest.raises(ValueError, match="guard"):
-            checkpointer.restore(archive / name, fresh)
+    assert_same_bits(st.asarray(st.restore(archive / name, fresh)), st.asarray(state))
+    with np.load(archive / f"{name}.npz") as saved:
         plain = st.asarray(state)
         assert_same_bits(jax.tree.leaves(plain), list(saved.values()))
 
@@ -54,11 +55,39 @@ def test_pickles_load(archive):
     assert_same_bits(array, st.as_scaled_array(PARAMS["kernel"], "e4m3", block_size=32))
 
 
-def test_moments_that_are_put_together_by_hand_give_the_same_update():
-    tx, grads = st.optim.dynamic_rescale(optax.adam(1.0)), np.float32([1, 1e-5, 3e-5])
-    _, state = jax.jit(tx.update)(grads, tx.init(grads))
-    adam = state.inner_state[0]
-    rebuilt = state._replace(
-        inner_state=(adam._replace(nu=st.ScaledArray(adam.nu.data, adam.nu.scale)), optax.EmptyState())
-    )
-    assert_same_bits(jax.jit(tx.update)(grads, rebuilt)[0], jax.jit(tx.update)(grads, state)[0])
+def nnx_state():
+    model = nnx.Linear(4, 40, rngs=nnx.Rngs(0))
+    return nnx.state((model, st.nnx.Optimizer(model, optax.adam(1e-2), policy="fp8")))
+
+
+SAMPLES = [
+    *(f"1/{name}" for name in ("state-fp8", "optax-fp16", "optax-fp8", "nnx-fp8")),
+    *(f"2/state-{policy}" for policy in ("fp16", "fp8", "fp8_minimal")),
+    *(f"2/optax-{policy}" for policy in ("bf16", "fp16", "fp8", "fp8_compact")),
+    "2/nnx-fp8",
+]
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_each_form_opens_whole(archive, name):
+    kind, policy = name[2:].split("-")
+    tx = st.optim.dynamic_rescale(optax.adam(1e-2), policy)
+    make = {
+        "state": lambda: st.TrainState.create(apply_fn=None, params=PARAMS, tx=tx),
+        "optax": lambda: tx.init(PARAMS),
+        "nnx": nnx_state,
+    }
+    target = jax.eval_shape(make[kind])
+    opened = [st.restore(archive / name, target)]
+    if kind != "nnx":
+        opened.append(serialization.from_bytes(target, (archive / f"{name}.msgpack").read_bytes()))
+    assert all(jax.tree.structure(each) == jax.tree.structure(target) for each in opened)
+    pickled = pickle.loads((archive / f"{name}.pickle").read_bytes())
+    plain = st.restore(archive / name, jax.eval_shape(st.asarray, target))
+    with np.load(archive / f"{name}.npz") as saved:
+        for each in (*opened, plain):
+            assert_same_bits(st.tree.leaves(each), list(saved.values()))
+        assert_same_bits(st.tree.leaves(pickled), list(saved.values())[kind == "state" :])  # without the step
+    if name == "2/optax-fp8":
+        got, want = (jax.jit(tx.update)(GRADS, each)[0] for each in (opened[0], pickled))
+        assert_same_bits(got, want)

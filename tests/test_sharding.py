@@ -264,3 +264,18 @@ def test_four_bit_moments_shard_and_round_as_on_one_device(width):
     sharded, whole = stepped(put(weights, P(None, "x"))), stepped(weights)
     assert_same_bits(jax.tree.leaves(sharded), jax.tree.leaves(whole))
     assert width < 256 or largest_share(sharded) < 0.26
+
+
+@pytest.mark.parametrize("transform", [lambda step: step, st.autoscale])
+def test_one_tree_of_shardings_serves_jit_and_a_constraint(transform):
+    state = jax.eval_shape(lambda: st.TrainState.create(apply_fn=None, params=X, tx=optax.sgd(1, 0.9), policy="fp8"))
+    plain = jax.tree.map(
+        lambda x: NamedSharding(MESH, P(None, "x") if x.ndim else P()), jax.eval_shape(st.asarray, state)
+    )
+    shardings = st.shardings(state, plain)
+
+    def step(state):
+        return lax.with_sharding_constraint(state.apply_gradients(grads=X), shardings)
+
+    lowered = jax.jit(transform(step), in_shardings=(shardings,), out_shardings=shardings).lower(state)
+    assert lowered.as_text().count("sdy.sharding_constraint") >= 2

@@ -215,3 +215,12 @@ def test_a_model_that_needs_its_16_bit_parameters_sees_them(dtype, form):
         state, _ = step(state)
     moved = st.tree.map(lambda new, old: (old - new) * 100, state.params, start.params)
     assert l2_error(moved, jax.tree.map(lambda x: x.astype(jnp.float32), gradient)) < 0.3
+
+
+@pytest.mark.parametrize("transform", [lambda step: step, st.autoscale])
+def test_parameters_that_are_replaced_in_float32_are_narrow_after_the_next_step(transform):
+    tx = optax.sgd(0.1)
+    state = jax.eval_shape(lambda: create("fp8", tx, frozen="hidden"))
+    new, _ = jax.eval_shape(transform(explicit_step), state.replace(params=PARAMS), X)
+    assert jax.tree.structure(new) == jax.tree.structure(state)
+    assert [x.dtype for x in jax.tree.leaves(new)] == [x.dtype for x in jax.tree.leaves(state)]

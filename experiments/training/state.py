@@ -16,6 +16,7 @@ from scaled_training.core.guard import is_key
 from scaled_training.core.paths import path_of
 from scaled_training.core.scaled_array import is_scaled
 from scaled_training.optim.initialize import frozen_paths, store_params
+from scaled_training.optim.owners import shardings_like
 
 from ..errors import UserError
 from ..tasks.task import PyTree, Task
@@ -124,9 +125,8 @@ def _blamed_on_the_config() -> Iterator[None]:
 
 
 def _placed(train: Any, devices: Devices) -> Any:
-    """Adds shardings to a train state's types. A moment has its parameter's shape, and so is sharded like it."""
-    by_shape = jax.tree.map(lambda leaf: devices.param_sharding(leaf.shape), train, is_leaf=is_scaled)
-    shardings = jax.tree.map(st.shardings, train, by_shape, is_leaf=is_scaled)
+    """Adds shardings to a train state's types. A moment is sharded like its parameter."""
+    shardings = shardings_like(train, train.params, lambda x: devices.param_sharding(x.shape), devices.replicated.mesh)
     return jax.tree.map(lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), train, shardings)
 
 

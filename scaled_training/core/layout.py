@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .formats import Format
 from .numerics.blocks import block_count
 from .policy import Policy
@@ -53,6 +55,19 @@ class Layout(NamedTuple):
     def has_outer_scale(self) -> bool:
         return self.named_format is not None and self.named_format.scale is not None
 
+    @property
+    def scale_key(self) -> str:
+        """The scale's name as a leaf, such as `scale_32_unsigned`. Orbax saves names, but no layout.
+
+        So `st.restore` can read any checkpoint, and Orbax alone refuses a target that would misread one.
+        """
+        words = ["scale"]
+        if self.block_size is not None:
+            words.append("x".join(map(str, np.ravel(self.block_size))))
+        if self.named_format is not None:
+            words.append(self.named_format.grid.name if self.named_format.bits == 4 else "unsigned")
+        return "_".join(words)
+
     def like(self, other: Layout) -> Layout:
         """This layout, for the same parameter as the other."""
         return self._replace(frozen=other.frozen, origin=other.origin, policy=other.policy)
@@ -72,6 +87,14 @@ class Layout(NamedTuple):
         size = tuple(size) if isinstance(size, list) else size
         named = named and Format(block_size=size, **named)
         return cls(size, named, fields["padding"], fields["frozen"], fields["origin"])
+
+
+def read_scale_key(key: str) -> tuple[Any, str | None, bool]:
+    """What a `Layout.scale_key` says: the block size, the type of 4-bit data, and whether the data is signed."""
+    _, *words = key.split("_")
+    block = tuple(map(int, words.pop(0).split("x"))) if words and words[0][0].isdigit() else (None,)
+    grid = words[0] if words and words != ["unsigned"] else None
+    return block[0] if len(block) == 1 else block, grid, words != ["unsigned"]
 
 
 PLAIN = Layout()

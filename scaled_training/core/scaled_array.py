@@ -90,9 +90,7 @@ class ScaledArray:
         return guard
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
-        # Under the name that earlier releases saved E8M0 by, Orbax would cast its values to uint8 without a word.
-        holds_bytes = self.block_size is not None and not self.layout.has_outer_scale
-        names = {"scale": "raw_scale"} if holds_bytes else {}
+        names = {"scale": self.layout.scale_key}
         leaves = {**self.parts(), "guard": self._made_guard()}
         return [(jax.tree_util.GetAttrKey(names.get(name, name)), x) for name, x in leaves.items()], self.layout
 
@@ -102,8 +100,10 @@ class ScaledArray:
     @classmethod
     def tree_unflatten(cls, layout: Layout, children: Any) -> Any:
         *parts, guard = children
-        if isinstance(parts[0], jax.sharding.Sharding | jax.P) and inside_autoscale():
-            return parts[0]  # There the array that these shardings are for is a plain one.
+        if isinstance(parts[0], jax.sharding.Sharding | jax.P | None) and inside_autoscale():
+            # These are shardings, or their absent layouts, for an array that is plain there. JAX rebuilds such a tree
+            # before it matches it to the arrays.
+            return parts[0]
         array = cls.of(layout, *parts)
         array._guard = adopted(guard)
         return array
@@ -226,11 +226,17 @@ def checked(x: ScaledArray) -> ScaledArray:
 
 
 def is_scaled(x: Any) -> bool:
+    """Whether it is a `ScaledArray` that `autoscale` shows as float32. A `Moment` is not one."""
+    return type(x) is ScaledArray
+
+
+def is_narrow(x: Any) -> bool:
+    """Whether it is a `ScaledArray` of either kind."""
     return isinstance(x, ScaledArray)
 
 
 def widened(x: Any) -> Any:
-    return x.__jax_array__() if is_scaled(x) else x
+    return x.__jax_array__() if is_narrow(x) else x
 
 
 def widened_cheaply(x: Any) -> Any:

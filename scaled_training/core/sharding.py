@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from .scaled_array import ScaledArray, is_scaled
+from .scaled_array import ScaledArray, is_narrow, is_scaled
 from .xla.mesh import shard_count
 
 
@@ -19,20 +19,24 @@ def shardings(tree: Any, array_shardings: Any) -> Any:
 
         jax.device_put(params, st.shardings(params, NamedSharding(mesh, P("model"))))
 
+    The result also fits the same tree inside `autoscale`, where its arrays are plain.
+
     Args:
       tree: arrays and `ScaledArray`s, concrete or from `jax.eval_shape`.
       array_shardings: `NamedSharding`s or `PartitionSpec`s, as a prefix of `st.asarray(tree)`.
     """
 
     def for_subtree(sharding: Any, subtree: Any) -> Any:
-        return jax.tree.map(lambda leaf: leaf_sharding(leaf, sharding), subtree, is_leaf=is_scaled)
+        return jax.tree.map(lambda leaf: leaf_sharding(leaf, sharding), subtree, is_leaf=is_narrow)
 
     return jax.tree.map(for_subtree, array_shardings, tree, is_leaf=is_scaled)
 
 
 def leaf_sharding(leaf: Any, sharding: Any) -> Any:
-    if not is_scaled(leaf):
+    if not is_narrow(leaf):
         return sharding
+    if not is_scaled(leaf):  # a `Moment`
+        return jax.tree.map(lambda x: fitting(sharding, x.shape), leaf)
     if is_scaled(sharding):
         sharding = sharding.data
     if isinstance(sharding, PartitionSpec):
@@ -41,6 +45,18 @@ def leaf_sharding(leaf: Any, sharding: Any) -> Any:
         specs = _specs(leaf, sharding.spec, sharding.mesh)
         return ScaledArray.of(leaf.layout, *(sharding.update(spec=spec) for spec in specs))
     return ScaledArray.of(leaf.layout, *(sharding for _ in leaf.parts()))
+
+
+def fitting(sharding: Any, shape: tuple[int, ...]) -> Any:
+    """The sharding or spec, but whole along the axes of this shape that it doesn't divide."""
+    if isinstance(sharding, NamedSharding):
+        return sharding.update(spec=_dividing(sharding.spec, shape, sharding.mesh))
+    return _dividing(sharding, shape, None) if isinstance(sharding, PartitionSpec) else sharding
+
+
+def _dividing(spec: PartitionSpec, shape: tuple[int, ...], mesh: Any) -> PartitionSpec:
+    pairs = zip(spec, shape, strict=False)
+    return PartitionSpec(*(None if length % shard_count(axes, mesh) else axes for axes, length in pairs))
 
 
 def _specs(x: ScaledArray, spec: PartitionSpec, mesh: Any) -> list[PartitionSpec]:

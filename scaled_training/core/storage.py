@@ -34,6 +34,13 @@ def to_scaled(x: jax.Array, format: Format, seed: jax.Array | None = None, stay_
     )
 
 
+def in_format(x: Any, format: Format) -> ScaledArray:
+    """x as it is, if it is held in that format. Otherwise its values, rounded to nearest."""
+    if is_scaled(x) and x.format == format:
+        return x
+    return to_scaled(jnp.asarray(widened(x)), format, stay_positive=not format.signed)
+
+
 def held_like(x: ScaledArray, layout: Layout) -> ScaledArray:
     """x, as the parameter that has this layout: frozen if that is, with the same origin and policy."""
     return ScaledArray.of(x.layout.like(layout), **x.parts())
@@ -78,7 +85,7 @@ def store(new: jax.Array, old: Any, seed: Any, keep_old: Any = False, stay_posit
             parts = [_select(keep_old, *pair) for pair in zip(old.parts().values(), parts, strict=True)]
         return ScaledArray.of(old.layout, *parts)
     old, new = jnp.asarray(old), jnp.asarray(new)
-    if markers.inside_autoscale() and old.dtype.itemsize == 2 and new.dtype == jnp.float32:
+    if old.dtype.itemsize == 2 and new.dtype == jnp.float32:
         new = rounding.round_stochastic(new, Format(old.dtype), noise.noise_bits(seed, new.shape))
     new = new.astype(old.dtype)
     if markers.inside_autoscale() and old.dtype == jnp.float32:
@@ -125,7 +132,7 @@ def as_scaled_array(tree: Any, dtype: Any = jnp.float16, *, block_size: Any = No
 
 
 def asarray(tree: Any) -> Any:
-    """Turns each `ScaledArray` into a plain float32 array. Other leaves pass through."""
+    """The tree as `autoscale` shows it, with float32 for each `ScaledArray`. `st.asarray` also widens a `Moment`."""
     return jax.tree.map(widened, tree, is_leaf=is_scaled)
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 from flax import nnx
 
-from ..core.paths import path_of
 from ..core.scaled_array import is_scaled
 from ..core.sharding import leaf_sharding
+from ..optim.owners import map_with_owners
 
 
 def is_variable(x: Any) -> bool:
@@ -58,19 +58,16 @@ def fit_metadata(variable: Any) -> Any:
 
 def as_variables(opt_state: Any, params: Any) -> Any:
     """Each leaf as an `OptState`. One with a parameter's path and shape takes its metadata, and is sharded by it."""
-    variables = {path_of(keys): x for keys, x in jax.tree.leaves_with_path(params, is_leaf=is_variable)}
 
-    def wrap(keys: Any, leaf: Any) -> Any:
-        path = path_of(keys)
-        owners = (variables[path[start:]] for start in range(len(path)) if path[start:] in variables)
-        metadata = next((x.get_metadata() for x in owners if x.get_raw_value().shape == leaf.shape), None)
-        if metadata is None:
+    def wrap(leaf: Any, parameter: Any) -> Any:
+        if parameter is None:
             return nnx.OptState(leaf)
+        metadata = parameter.get_metadata()
         if "optimizer_sharding" in metadata:
             metadata["out_sharding"] = metadata.pop("optimizer_sharding")
         return _constrained(fit_metadata(nnx.OptState.from_metadata(leaf, metadata)))
 
-    return jax.tree.map_with_path(wrap, opt_state, is_leaf=is_scaled)
+    return map_with_owners(wrap, opt_state, params)
 
 
 def _constrained(variable: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from flax import serialization
 
+from ..core.guard import is_key
 from ..core.paths import path_of
 from ..core.scaled_array import is_scaled
 
@@ -16,13 +17,9 @@ def serialize_by_path(cls: type) -> None:
     serialization.register_serialization_state(cls, _save, _restore, override=True)
 
 
-def _is_key(x: Any) -> bool:
-    return isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
 def _by_path(tree: Any) -> dict[str, Any]:
     return {
-        "/".join(path_of(keys)): jax.random.key_data(leaf) if _is_key(leaf) else leaf
+        "/".join(path_of(keys)): jax.random.key_data(leaf) if is_key(leaf) else leaf
         for keys, leaf in jax.tree.leaves_with_path(tree, is_leaf=is_scaled)
     }
 
@@ -42,6 +39,6 @@ def _restore(target: Any, state: dict[str, Any]) -> Any:
 
     def restore(keys: Any, old: Any) -> Any:
         new = restored["/".join(path_of(keys))]
-        return jax.random.wrap_key_data(new, impl=jax.random.key_impl(old)) if _is_key(old) else new
+        return jax.random.wrap_key_data(new, impl=jax.random.key_impl(old)) if is_key(old) else new
 
     return jax.tree.map_with_path(restore, target, is_leaf=is_scaled)

@@ -5,13 +5,15 @@ from __future__ import annotations
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import optax
 from flax import nnx
 
 from ..core.paths import Path, path_of
 from ..core.policy import PolicyLike
 from ..core.scaled_array import is_scaled
-from ..optim.initialize import counter_like, frozen_paths, store_params
+from ..core.tracing import views
+from ..optim.initialize import counter_like, frozen_paths, narrowed, store_params
 from ..optim.stepping import take_step, wrap_optimizer
 from ..train_state import BaseTrainState
 from .partitioning import as_variables, fit_metadata, is_variable
@@ -79,7 +81,7 @@ class Optimizer(nnx.Pytree):
 
     `frozen` takes patterns as in overrides, or an NNX filter. The parameters that match are stored once, in
     `Policy.frozen`'s format, and are not trained. `nnx.update(model, st.asarray(nnx.state(model)))` makes the model
-    float32 again.
+    float32 again, until the next update.
     """
 
     def __init__(
@@ -91,10 +93,10 @@ class Optimizer(nnx.Pytree):
         policy: PolicyLike | None = None,
         frozen: Any = (),
     ) -> None:
-        self.tx = wrap_optimizer(tx, policy)
-        self.policy = self.tx.policy
         self.wrt = wrt
         self.frozen = _frozen_paths(nnx.state(model, nnx.Any(nnx.Param, wrt)), frozen or ())
+        self.tx = wrap_optimizer(tx, policy, self._params(model))
+        self.policy = self.tx.policy
         stored = nnx.as_pure(nnx.state(model, nnx.Any(wrt, self._is_frozen)))
         nnx.update(model, store_params(stored, self.policy, self.frozen))
         for _, node in nnx.iter_graph(model):
@@ -114,10 +116,20 @@ class Optimizer(nnx.Pytree):
         params, opt_state, updates = take_step(
             self.tx, self._params(model), opt_state, self._params(grads), self.step[...], **nnx.as_pure(extra_args)
         )
-        nnx.update(model, params)
+        nnx.update(model, params, self._frozen_narrowed(model))
         jax.tree.map(lambda variable, value: variable.set_value(value), self.opt_state, opt_state, is_leaf=is_variable)
         self.step[...] += 1
         return updates
+
+    def _frozen_narrowed(self, model: Any) -> Any:
+        """The frozen parameters, stored again if a user has replaced them by plain arrays."""
+        params = nnx.as_pure(nnx.state(model, self._is_frozen))
+        known = views.frozen_paths(params)
+
+        def renewed(keys: Any, x: Any) -> Any:  # `autoscale` writes back only the variables that have a new array
+            return x if is_scaled(x) or path_of(keys) in known else jnp.copy(x)
+
+        return narrowed(jax.tree.map_with_path(renewed, params, is_leaf=is_scaled), self.policy, self.frozen)
 
     def _params(self, tree: Any) -> Any:
         return nnx.as_pure(nnx.state(tree, nnx.All(self.wrt, nnx.Not(self._is_frozen))))

@@ -38,4 +38,8 @@ def freeze(tx: DynamicRescale, frozen: Collection[Path]) -> DynamicRescale:
         proposal = tx.propose(hidden(updates), state, hidden(params), **extra_args)
         return proposal._replace(updates=replaced(lambda _: None, proposal.updates))
 
-    return from_parts(init, propose, tx.policy) if frozen else tx
+    if not frozen:
+        return tx
+    partial = from_parts(init, propose, tx.policy)
+    partial.frozen = frozen
+    return partial

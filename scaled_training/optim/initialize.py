@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from flax import nnx
 from jax.sharding import NamedSharding
 
 from ..core import storage
 from ..core.formats import E4M3, E5M2, FLOAT16, FLOAT32, Format
 from ..core.layout import Layout
+from ..core.moment import Moment, is_moment
 from ..core.paths import Path, check_patterns, matches, path_of
 from ..core.policy import Policy
-from ..core.scaled_array import ScaledArray, is_scaled
-from ..core.sharding import leaf_sharding, mesh_sharding
-from ..core.tracing import markers
+from ..core.scaled_array import ScaledArray, is_narrow, is_scaled, widened_cheaply
+from ..core.sharding import mesh_sharding
+from ..core.tracing import markers, narrowing
 from ..transform.program import Node
 from ..transform.registry import Trait
 from ..transform.trace import flatten
 from .inspection import least_bits
 from .moments import Slot, map_state
+from .owners import shardings_like
 
 
 def frozen_paths(params: Any, patterns: str | Iterable[Any]) -> frozenset[Path]:
@@ -49,27 +52,40 @@ def store_params(
 ) -> Any:
     """Float parameters in the policy's formats, one leaf at a time. `load(path, leaf)` gives each one's values."""
     policy.check_overrides(_paths(params), "parameter (for a layer without parameters, use st.policy_scope)")
-    is_frozen = frozen_paths(params, frozen).__contains__
+    paths = frozen_paths(params, frozen)
 
     def convert(keys: Any, given: Any) -> Any:
         path = path_of(keys)
-        leaf = given if load is None else load(path, given)
-        if not storage.is_float(leaf) and not isinstance(leaf, float):
+        return store_param(given if load is None else load(path, given), path, policy, path in paths, _origin(given))
+
+    return jax.tree.map_with_path(convert, params, is_leaf=is_scaled)
+
+
+def store_param(leaf: Any, path: Path, policy: Policy, frozen: bool, origin: str | None = None) -> Any:
+    if not storage.is_float(leaf) and not isinstance(leaf, float):
+        return leaf
+    format = policy.stored("frozen" if frozen else "params", path, len(getattr(leaf, "shape", ())))
+    if frozen and getattr(leaf, "dtype", None) in (E4M3.dtype, E5M2.dtype) and not markers.inside_autoscale():
+        leaf = ScaledArray(jnp.asarray(leaf), _replicated_like(leaf, jnp.ones((), jnp.float32)))
+    is_narrow_enough = frozen and is_scaled(leaf) and leaf.format.bits <= format.bits
+    stored = leaf if is_narrow_enough else storage.convert(leaf, format)
+    if not is_scaled(stored):  # as it looks inside `autoscale`
+        return stored
+    return storage.held_like(stored, Layout(frozen=frozen, origin=origin, policy=policy))
+
+
+def narrowed(params: Any, policy: Policy, frozen: Collection[Path]) -> Any:
+    """The parameters, with any that a user has replaced by a plain array stored again."""
+
+    def convert(keys: Any, leaf: Any) -> Any:
+        if is_scaled(leaf) or not storage.is_float(leaf):
             return leaf
-        format = policy.stored("frozen" if is_frozen(path) else "params", path, len(getattr(leaf, "shape", ())))
-        if (
-            is_frozen(path)
-            and getattr(leaf, "dtype", None) in (E4M3.dtype, E5M2.dtype)
-            and not markers.inside_autoscale()
-        ):
-            leaf = ScaledArray(jnp.asarray(leaf), _replicated_like(leaf, jnp.ones((), jnp.float32)))
-        is_narrow_enough = is_frozen(path) and is_scaled(leaf) and leaf.format.bits <= format.bits
-        stored = leaf if is_narrow_enough else storage.convert(leaf, format)
-        return (
-            storage.held_like(stored, Layout(frozen=is_frozen(path), origin=_origin(given)))
-            if is_scaled(stored)
-            else stored
-        )
+        path = path_of(keys)
+
+        def store(x: Any) -> Any:
+            return store_param(x, path, policy, path in frozen, _origin(x))
+
+        return narrowing.request(leaf, store) if markers.inside_autoscale() else store(leaf)
 
     return jax.tree.map_with_path(convert, params, is_leaf=is_scaled)
 
@@ -77,12 +93,13 @@ def store_params(
 def _origin(leaf: Any) -> str | None:
     if is_scaled(leaf):
         return leaf.layout.origin
-    return leaf.dtype.name if getattr(leaf, "dtype", None) in (jnp.bfloat16, jnp.float16) else None
+    return leaf.dtype.name if has_16_bits(leaf) else None
 
 
 def init_narrow(tx: optax.GradientTransformationExtraArgs, params: Any, policy: Policy) -> Any:
-    """An optimizer's initial state, with its moments narrow."""
-    params = storage.asarray(params)
+    """An optimizer's initial state, with its moments narrow. Those of plain parameters are `Moment`s."""
+    are_plain = not any(map(is_scaled, jax.tree.leaves(params, is_leaf=is_scaled)))
+    params = as_float32(params)
     traced, shapes = jax.make_jaxpr(lambda: tx.init(params), return_shape=True)()
     state, slots = tx.init(params), list[Slot]()
     map_state(lambda slot, leaf: slots.extend([slot] * len(jax.tree.leaves(leaf))), state)
@@ -98,11 +115,35 @@ def init_narrow(tx: optax.GradientTransformationExtraArgs, params: Any, policy: 
             format = Format((FLOAT32 if least > 16 else FLOAT16).dtype, format.block_size)
         elif slot.order == 2:  # Squares span twice the exponents that gradients do.
             format = dataclasses.replace(format, signed=False)
+        if markers.inside_autoscale():
+            return storage.convert(leaf, format)
+        format = Moment.suitable(format) if are_plain else format
         # XLA would measure a tensor of zeros at compile time, at seconds per million entries.
-        shortcut = is_zero and not markers.inside_autoscale()
-        return storage.zeros_like(leaf, format) if shortcut else storage.convert(leaf, format)
+        stored = storage.zeros_like(leaf, format) if is_zero else storage.convert(leaf, format)
+        return Moment.folding(stored, leaf) if are_plain else stored
 
-    return map_state(convert, state, *facts)
+    def inside_out(x: Any) -> Any:
+        holds_moment = isinstance(x, nnx.Variable) and is_moment(x.get_raw_value())
+        return x.get_raw_value().in_variables(x, policy) if holds_moment else x
+
+    return jax.tree.map(inside_out, map_state(convert, state, *facts), is_leaf=_is_variable_or_narrow)
+
+
+def _is_variable_or_narrow(x: Any) -> bool:
+    return isinstance(x, nnx.Variable) or is_narrow(x)
+
+
+def as_float32(tree: Any) -> Any:
+    """What the wrapped optimizer is given: float32 for `ScaledArray`s and for 16-bit arrays."""
+
+    def widen(x: Any) -> Any:
+        return x.astype(jnp.float32) if has_16_bits(x) else widened_cheaply(x)
+
+    return jax.tree.map(widen, tree, is_leaf=is_scaled)
+
+
+def has_16_bits(x: Any) -> bool:
+    return getattr(x, "dtype", None) in (jnp.bfloat16, jnp.float16)
 
 
 def _zero_outputs(jaxpr: Any) -> list[bool]:
@@ -116,22 +157,21 @@ def _zero_outputs(jaxpr: Any) -> list[bool]:
 
 def create_like(init: Callable[[Any], Any], params: Any) -> Any:
     """`init(params)` as one compiled program, in which XLA makes each moment narrow from the start."""
-    leaves = jax.tree.leaves_with_path(params, is_leaf=is_scaled)
     if markers.inside_autoscale():
         return init(params)
-    sharded = {(path_of(keys), leaf.shape): sharding for keys, leaf in leaves if (sharding := mesh_sharding(leaf))}
-    if not sharded:
+    sharding = _any_sharding(params)
+    if sharding is None:
         return jax.jit(init)(params)
-    replicated = NamedSharding(next(iter(sharded.values())).mesh, jax.P())
 
-    def sharding_of(keys: Any, leaf: Any) -> Any:
-        # Optax builds its state from copies of the parameter tree, so a leaf's path ends in its parameter's.
-        path = path_of(keys)
-        suffixes = ((path[start:], leaf.shape) for start in range(len(path) + 1))
-        return leaf_sharding(leaf, next((sharded[key] for key in suffixes if key in sharded), replicated))
+    def sharding_of(parameter: Any) -> Any:
+        return mesh_sharding(jax.tree.leaves(parameter)[0])
 
-    shardings = jax.tree.map_with_path(sharding_of, jax.eval_shape(init, params), is_leaf=is_scaled)
+    shardings = shardings_like(jax.eval_shape(init, params), params, sharding_of, sharding.mesh)
     return jax.jit(init, out_shardings=shardings)(params)
+
+
+def _any_sharding(params: Any) -> NamedSharding | None:
+    return next(filter(None, map(mesh_sharding, jax.tree.leaves(params))), None)
 
 
 def counter_like(params: Any, start: Any = 0) -> jax.Array:
@@ -140,5 +180,5 @@ def counter_like(params: Any, start: Any = 0) -> jax.Array:
 
 
 def _replicated_like(params: Any, scalar: jax.Array) -> jax.Array:
-    sharding = next(filter(None, map(mesh_sharding, jax.tree.leaves(params))), None)
+    sharding = _any_sharding(params)
     return scalar if sharding is None else jax.device_put(scalar, NamedSharding(sharding.mesh, jax.P()))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import optax
 
 from ..transform.flow import Flow
 from ..transform.program import Node, Program, Step
@@ -34,13 +35,18 @@ def least_bits(update: Callable[..., Any], params: Any, state: Any, slots: Seque
     """How many bits each leaf of the state needs. A type's name doesn't tell: Adamax and Yogi use Adam's.
 
     What isn't a decaying average keeps its rounding errors, and needs 32. A first moment that the second is computed
-    from, as in AdaBelief, needs 16: its noise would be squared, and taken for the gradient's.
+    from, as in AdaBelief, needs 16: its noise would be squared, and taken for the gradient's. If the update
+    can't be traced, nothing is known to be an average.
     """
-    program = _traced(lambda state, params: update(params, state, params, value=0.0, grad=params)[1], state, params)
-    bits = [0] * len(slots)
+
+    def new_state(state: Any, params: Any) -> Any:
+        # These are the extra arguments that Optax's own transforms take, such as its line searches.
+        return update(params, state, params, value=0.0, grad=params, value_fn=_stand_in_loss)[1]
+
+    program = _traced(new_state, state, params)
     if program is None or len(program.outputs) != len(slots):
-        return bits
-    flow, old = Flow.of(program), program.inputs
+        return [32] * len(slots)
+    bits, flow, old = [0] * len(slots), Flow.of(program), program.inputs
     for index, slot in enumerate(slots):
         if slot.order is not None:
             sources = flow.upstream([program.outputs[index]])
@@ -51,6 +57,10 @@ def least_bits(update: Callable[..., Any], params: Any, state: Any, slots: Seque
                 if slots[other].order == 1 and slots[other].owner == slot.owner and old[other] in sources:
                     bits[other] = max(bits[other], 16)
     return bits
+
+
+def _stand_in_loss(params: Any) -> jax.Array:
+    return optax.tree.norm(params, squared=True)
 
 
 def _is_decay(flow: Flow, path: set[Node], old: Node) -> bool:

@@ -14,7 +14,7 @@ import jax
 import optax
 
 from ..core.paths import Path, path_of
-from ..core.scaled_array import is_scaled
+from ..core.scaled_array import is_narrow
 from ..core.storage import is_state
 
 _ORDERS: dict[type, dict[str, int]] = {}
@@ -57,6 +57,10 @@ register_moments(optax.ScaleByAmsgradState, first=["mu"])  # its running maximum
 register_moments(optax.contrib.MuonState, first=["mu"])
 
 
+def second_moment_fields() -> set[str]:
+    return {name for orders in _ORDERS.values() for name, order in orders.items() if order == 2}
+
+
 @dataclasses.dataclass(frozen=True)
 class Slot:
     """A leaf's place in an optimizer's state."""
@@ -83,8 +87,8 @@ def map_state(fn: Callable[..., Any], state: Any, *rest: Any) -> Any:
             inner = path_of(keys)
             return fn(Slot(path + inner, _ORDERS[type(node)].get(inner[0]), inner[1:]), leaf, *other_leaves)
 
-        return jax.tree.map_with_path(visit_field, node, *others, is_leaf=is_scaled)
+        return jax.tree.map_with_path(visit_field, node, *others, is_leaf=is_narrow)
 
     return jax.tree.map_with_path(
-        visit, state, *rest, is_leaf=lambda x: type(x) in _ORDERS or is_scaled(x) or is_state(x)
+        visit, state, *rest, is_leaf=lambda x: type(x) in _ORDERS or is_narrow(x) or is_state(x)
     )

@@ -5,19 +5,20 @@ from __future__ import annotations
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from ..core.policy import DEFAULT_POLICY, Policy, PolicyLike
 from ..core.scaled_array import is_scaled
 from ..core.tracing import views
+from ..transform.discovery import policy_of_state
+from .initialize import as_float32, narrowed
 from .transform import DynamicRescale, add_updates, dynamic_rescale, store_state
 
 
-def wrap_optimizer(tx: optax.GradientTransformation, policy: PolicyLike | None) -> DynamicRescale:
+def wrap_optimizer(tx: optax.GradientTransformation, policy: PolicyLike | None, params: Any) -> DynamicRescale:
     """`tx` under `dynamic_rescale`, unless it is already."""
     if not isinstance(tx, DynamicRescale):
-        return dynamic_rescale(tx, DEFAULT_POLICY if policy is None else policy)
+        return dynamic_rescale(tx, _implied_policy(tx, params) if policy is None else policy)
     if policy is not None and Policy.of(policy) != tx.policy:
         raise ValueError(
             f"The optimizer was wrapped with {tx.policy!r}, but the state is given {Policy.of(policy)!r}. "
@@ -26,15 +27,17 @@ def wrap_optimizer(tx: optax.GradientTransformation, policy: PolicyLike | None) 
     return tx
 
 
+def _implied_policy(tx: Any, params: Any) -> Policy:
+    """That of stored parameters, or of a `dynamic_rescale` inside the optimizer."""
+    state = jax.eval_shape(lambda: tx.init(as_float32(params))) if hasattr(tx, "init") else None
+    return policy_of_state((params, state)) or DEFAULT_POLICY
+
+
 def take_step(tx: Any, params: Any, opt_state: Any, grads: Any, step: Any, **extra_args: Any) -> tuple[Any, Any, Any]:
     """Returns the new parameters, the new optimizer state and the updates."""
     stored = jax.tree.map(views.source, params, is_leaf=is_scaled)
-    proposal = tx.propose(jax.tree.map(_as_float32, grads, is_leaf=is_scaled), opt_state, stored, **extra_args)
+    proposal = tx.propose(grads, opt_state, stored, **extra_args)
     stored, last_stored = add_updates(stored, proposal.updates, step, proposal.skip)
-    params = jax.tree.map(views.view_like, stored, params, is_leaf=is_scaled)
+    params = jax.tree.map(views.view_like, narrowed(stored, tx.policy, tx.frozen), params, is_leaf=is_scaled)
     # The parameters read the old moments. Stored after them, the new ones can overwrite those in place.
     return params, store_state(opt_state, proposal, after=last_stored), proposal.updates
-
-
-def _as_float32(grad: Any) -> Any:
-    return grad.astype(jnp.float32) if getattr(grad, "dtype", None) in (jnp.bfloat16, jnp.float16) else grad

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -14,14 +13,17 @@ import optax
 from jax.dtypes import float0
 
 from ..core import storage
-from ..core.layout import Layout
-from ..core.numerics import noise
+from ..core.formats import Format
+from ..core.moment import is_moment
+from ..core.numerics import noise, rounding
 from ..core.numerics.measuring import any_non_finite
+from ..core.paths import Path
 from ..core.policy import Policy, PolicyLike
-from ..core.scaled_array import ScaledArray, is_scaled, widened_cheaply
+from ..core.scaled_array import is_scaled, widened_cheaply
 from ..core.tracing.markers import policy_scope
 from ..core.xla import scheduling
-from .initialize import create_like, init_narrow
+from ..transform import discovery
+from .initialize import as_float32, create_like, has_16_bits, init_narrow
 from .inspection import looks_for_non_finite
 from .moments import Slot, map_state
 
@@ -40,6 +42,21 @@ class DynamicRescaleState(NamedTuple):
     inner_state: Any
 
 
+@functools.cache
+def _state_type(policy: Policy) -> type[DynamicRescaleState]:
+    """A named tuple has no static field, so each policy has a subclass. That is how `autoscale` finds the policy."""
+
+    def reduce(state: DynamicRescaleState) -> Any:
+        return _state_under, (policy, *state)
+
+    members = {"__slots__": (), "__module__": __name__, "__reduce__": reduce, "policy": policy}
+    return type(DynamicRescaleState.__name__, (DynamicRescaleState,), members)
+
+
+def _state_under(policy: Policy, *fields: Any) -> DynamicRescaleState:
+    return _state_type(policy)(*fields)
+
+
 class Proposal(NamedTuple):
     """An update whose new state is still float32."""
 
@@ -54,6 +71,7 @@ class DynamicRescale(optax.GradientTransformationExtraArgs):
 
     policy: Policy
     propose: Callable[..., Proposal]
+    frozen: Collection[Path] = ()
 
 
 def dynamic_rescale(tx: optax.GradientTransformation, policy: PolicyLike = "fp16") -> DynamicRescale:
@@ -65,7 +83,10 @@ def dynamic_rescale(tx: optax.GradientTransformation, policy: PolicyLike = "fp16
 
         tx = st.optim.dynamic_rescale(optax.adamw(1e-3), policy="fp8")
         updates, opt_state = tx.update(grads, opt_state, params)
-        params = st.optim.apply_updates(params, updates, step=opt_state.count)
+        params = optax.apply_updates(params, updates)
+
+    Plain parameters stay as they are. A 16-bit one's update takes it to a value that was rounded stochastically, so
+    wrap the whole optimizer, with its learning rate. `ScaledArray`s need `st.optim.apply_updates`.
     """
     resolved = Policy.of(policy)
     if not (hasattr(tx, "init") and hasattr(tx, "update")):
@@ -76,40 +97,65 @@ def dynamic_rescale(tx: optax.GradientTransformation, policy: PolicyLike = "fp16
     @policy_scope("fp32")
     def init(params: Any) -> DynamicRescaleState:
         inner_state = init_narrow(inner, params, resolved)
-        return DynamicRescaleState(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32), inner_state)
+        return _state_under(resolved, jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32), inner_state)
 
     @policy_scope("fp32")
     def propose(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Proposal:
-        grads, wide_state = _widen(updates), map_state(_read, state.inner_state)
-        run = functools.partial(inner.update, grads, wide_state, _widen(params), **_widen(extra_args))
+        grads, wide_state = as_float32(updates), map_state(_read, state.inner_state)
+        run = functools.partial(inner.update, grads, wide_state, as_float32(params), **_widen(extra_args))
         (updates, new_state), structure = run(), jax.tree.structure(grads)
         if structure not in handles_non_finite:
             handles_non_finite[structure] = looks_for_non_finite(run)
-        skip = counts = _any_non_finite(grads)
+        skip = counts = discovery.marked(_any_non_finite(grads), resolved)
         if handles_non_finite[structure]:
             skip &= _any_non_finite((updates, jax.tree.map(_news, _widen(wide_state), _widen(new_state))))
             counts &= skip | ~jnp.array([jnp.any(x != 0) for x in jax.tree.leaves(updates)]).any()
         return Proposal(jax.tree.map(lambda x: jnp.where(skip, jnp.zeros_like(x), x), updates), new_state, skip, counts)
 
-    return from_parts(functools.partial(create_like, init), propose, resolved)
+    def create(params: Any) -> DynamicRescaleState:
+        discovery.remember_optimizer(propose, resolved, params)
+        return create_like(init, params)
+
+    return from_parts(create, propose, resolved)
 
 
 def from_parts(init: Callable[[Any], Any], propose: Callable[..., Proposal], policy: Policy) -> DynamicRescale:
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, DynamicRescaleState]:
         proposal = propose(updates, state, params, **extra_args)
-        return proposal.updates, store_state(state, proposal)
+        if params is None and any(map(has_16_bits, jax.tree.leaves(updates, is_leaf=is_scaled))):
+            raise ValueError(
+                "Small updates of 16-bit parameters are lost unless they are rounded stochastically, and that needs "
+                "the parameters. Call tx.update(grads, opt_state, params)."
+            )
+        return _to_stored_values(proposal.updates, params, state.count), store_state(state, proposal)
 
     transformation = DynamicRescale(init, update)  # type: ignore[arg-type]
     transformation.policy, transformation.propose = policy, propose
     return transformation
 
 
-def _read(slot: Slot, leaf: Any) -> Any:
-    """A second moment is unsigned, also if it was saved as data and scale and put together again by hand."""
-    if slot.order == 2 and is_scaled(leaf) and leaf.layout.named_format is None:
-        layout = Layout.of(dataclasses.replace(leaf.format, signed=False), leaf.shape)
-        leaf = ScaledArray.of(layout, leaf.data, leaf.raw_scale)
-    return widened_cheaply(leaf)
+@policy_scope("fp32")
+def _to_stored_values(updates: Any, params: Any, step: jax.Array) -> Any:
+    """For each 16-bit parameter, the update that takes it to its stochastically rounded new value.
+
+    That update has the parameter's type, and adding it is exact unless it is larger than the parameter.
+    """
+    if not any(map(has_16_bits, jax.tree.leaves(params, is_leaf=is_scaled))):
+        return updates
+    seeds = noise.seeds(step, "updates")
+
+    def rounded(update: Any, param: Any) -> Any:
+        if update is None or not has_16_bits(param):
+            return update
+        old = jnp.asarray(param, jnp.float32)
+        new = rounding.round_stochastic(old + update, Format(param.dtype), noise.noise_bits(next(seeds), old.shape))
+        return jnp.where(update == 0, 0, new - old).astype(param.dtype)
+
+    return jax.tree.map(rounded, updates, params, is_leaf=lambda x: x is None)
+
+
+def _read(_: Slot, leaf: Any) -> Any:
+    return leaf.like_parameter(widened_cheaply(leaf.unfolded())) if is_moment(leaf) else widened_cheaply(leaf)
 
 
 def _any_non_finite(tree: Any) -> jax.Array:
@@ -139,15 +185,18 @@ def store_state(state: DynamicRescaleState, proposal: Proposal, after: Any = Non
         return storage.store(widened_cheaply(new), old, np.uint32(0), skip)
 
     def store(slot: Slot, old: Any, new: Any) -> Any:
-        if slot.order is None or not storage.is_float(old):
+        if slot.order is None or not (is_moment(old) or storage.is_float(old)):
             return jax.tree.map(keep_or_replace, old, new, is_leaf=is_scaled)
         seed = storage.in_turn(next(seeds), last.get(slot.order))
-        last[slot.order] = storage.store(scheduling.recomputed(new), old, seed, skip, stay_positive=slot.order == 2)
-        return last[slot.order]
+        (new,) = jax.tree.leaves(new)  # out of any NNX variable
+        held = old.unfolded() if is_moment(old) else old
+        last[slot.order] = storage.store(scheduling.recomputed(new), held, seed, skip, stay_positive=slot.order == 2)
+        return old.holding(last[slot.order]) if is_moment(old) else last[slot.order]
 
-    inner_state = map_state(store, state.inner_state, proposal.inner_state)
-    return DynamicRescaleState(
-        state.count + 1, state.skipped_steps + proposal.counts_as_skipped.astype(jnp.int32), inner_state
+    return state._replace(
+        count=state.count + 1,
+        skipped_steps=state.skipped_steps + proposal.counts_as_skipped.astype(jnp.int32),
+        inner_state=map_state(store, state.inner_state, proposal.inner_state),
     )
 
 

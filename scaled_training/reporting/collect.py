@@ -8,7 +8,8 @@ from typing import Any
 import jax
 
 from ..core.policy import DEFAULT_POLICY, PolicyLike
-from ..transform.autoscale import Transform, policy_of_state, resolve
+from ..transform.autoscale import Transform, resolve
+from ..transform.discovery import policy_of_state
 from .observers import FirstNonFinite
 from .rows import rows_of
 from .search import Judge

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ..core.paths import Path, path_of
-from ..core.policy import DEFAULT_POLICY, Policy, PolicyLike
-from ..core.storage import asarray, is_state
-from ..core.tracing import markers
+from ..core.policy import Policy, PolicyLike
+from ..core.storage import asarray
+from ..core.tracing import markers, narrowing
 from ..core.tracing.views import frozen_paths
 from .boundary import Arguments, Leaf
+from .discovery import policy_of_program, policy_of_state
 from .emit import emit
 from .label import Labels
 from .nnx_objects import call_with_objects, has_objects
@@ -47,7 +48,7 @@ class Transform:
             policy = self.policy or policy_of_state((args, kwargs))
             if markers.inside_autoscale():
                 return _call_nested(call, policy, args, kwargs)
-            run = functools.partial(self._run, policy or DEFAULT_POLICY)
+            run = functools.partial(self._run, policy)
             if has_objects((args, kwargs)):  # their variables come first, as a state
                 shifted = [i + (i >= 0) for i in self.differentiated]
                 return call_with_objects(functools.partial(run, shifted), call, args, kwargs)
@@ -55,10 +56,12 @@ class Transform:
 
         return transformed
 
-    def _run(self, policy: Policy, differentiated: Sequence[int], fn: Any, args: Any, kwargs: Any) -> Any:
+    def _run(self, policy: Policy | None, differentiated: Sequence[int], fn: Any, args: Any, kwargs: Any) -> Any:
         arguments = Arguments(args, kwargs, differentiated)
-        traced = trace(fn, arguments)
+        requests = narrowing.Requests()
+        traced = trace(requests.recording(fn), arguments)
         program, results = traced.program, traced.results
+        policy = policy or policy_of_program(program, (args, kwargs))
         taps = self.observer.taps(program)
         program.outputs = program.outputs + taps
         labels = Labels(program, arguments.leaves, results.leaves + [Leaf((), None, None)] * len(taps), policy)
@@ -66,7 +69,7 @@ class Transform:
         self.observer.planned(plan, labels)
         arrays = self.emit(plan, labels, arguments.arrays, traced.constants, self.observer)
         self.observer.tapped(arrays[len(results.leaves) :])
-        return results.rebuild(arrays)
+        return requests.honoured(results.rebuild(arrays))
 
 
 def _call_nested(fn: Callable[..., Any], policy: Policy | None, args: Any, kwargs: Any) -> Any:
@@ -74,15 +77,6 @@ def _call_nested(fn: Callable[..., Any], policy: Policy | None, args: Any, kwarg
     if not has_objects((args, kwargs)):
         args, kwargs = asarray((args, kwargs))
     return (fn if policy is None else markers.default_scope(policy)(fn))(*args, **kwargs)
-
-
-def policy_of_state(tree: Any) -> Policy | None:
-    """The policy of the train states in a tree."""
-    states = jax.tree.leaves(tree, is_leaf=is_state)
-    policies = {state.policy for state in states if is_state(state) and isinstance(getattr(state, "policy", 0), Policy)}
-    if len(policies) > 1:
-        raise ValueError(f"The arguments hold states with different policies, {policies}. Choose one with policy=....")
-    return policies.pop() if policies else None
 
 
 def resolve(policy: PolicyLike | None) -> Policy | None:
@@ -104,8 +98,8 @@ def autoscale(fn: Callable[..., Any] | None = None, policy: PolicyLike | None = 
 
     Args:
       fn: the function. Without it, this returns a decorator.
-      policy: a `Policy` or a preset's name. By default that of a `TrainState` among the arguments, or of an
-        enclosing `autoscale`, or else `"fp16"`.
+      policy: a `Policy` or a preset's name. By default that of the states and stored parameters among the
+        arguments, of an enclosing `autoscale`, or of an optimizer that `fn` steps. With none of these it is `"fp16"`.
       strict: raise at a primitive that has no rule, rather than run it in float32.
     """
     transform = Transform(resolve(policy), strict)

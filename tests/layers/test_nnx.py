@@ -147,3 +147,24 @@ def test_the_train_state_serializes_bit_for_bit_and_applies():
         serialization.from_bytes(fresh.replace(opt_state=None), serialization.to_bytes(state))
     output = jax.jit(st.autoscale(lambda state: state.apply("params")(X)[0]))(state)
     assert 3e-3 < worst_error(output, layer(X)) < 0.1
+
+
+@pytest.mark.parametrize("transform", [lambda step: step, st.autoscale])
+def test_weights_that_are_set_in_float32_are_narrow_after_the_next_step(transform):
+    model, weights = nnx.Linear(8, 3, rngs=nnx.Rngs(0)), {"kernel": normal(2, 8, 3), "bias": normal(3, 3)}
+    optimizer = st.nnx.Optimizer(model, optax.sgd(1e-4), policy="fp8", frozen="bias")
+    structure = jax.tree.structure(nnx.state(model))
+    nnx.update(model, jax.tree.map(jnp.asarray, weights))
+    nnx.jit(transform(explicit_step))(model, optimizer)
+    assert jax.tree.structure(nnx.state(model)) == structure
+    assert worst_error(nnx.to_pure_dict(nnx.state(model)), weights) < 2e-3
+
+
+def test_a_narrow_variable_can_be_assigned_to():
+    model, want = nnx.Linear(8, 3, rngs=nnx.Rngs(0)), normal(2, 8, 3) * 1e6
+    st.nnx.Optimizer(model, optax.sgd(1e-4), policy="fp8")
+    before = model.kernel.get_value()
+    model.kernel[...] = want
+    model.kernel[0] = want[0] = 0
+    assert jax.tree.structure(model.kernel.get_value()) == jax.tree.structure(before)
+    assert worst_error(model.kernel[...], want) < 1e-3 and np.abs(before).max() < 10

@@ -63,6 +63,11 @@ def test_rounding_noise_does_not_change_the_steps_length(tx):
     np.testing.assert_allclose(lengths("fp8_compact"), want, rtol=0.2)
 
 
+NEEDS_AN_ARGUMENT = optax.GradientTransformationExtraArgs(
+    optax.init_empty_state, lambda updates, state, params, *, gain, **_: (gain * updates, state)
+)
+
+
 @pytest.mark.parametrize(
     ("tx", "bits"),
     [
@@ -71,6 +76,9 @@ def test_rounding_noise_does_not_change_the_steps_length(tx):
         (optax.apply_if_finite(optax.chain(optax.clip_by_global_norm(1), optax.adam(1.0)), 3), [8, 8]),
         (optax.adamax(1.0), [8, 32]),
         (optax.yogi(1.0), [8, 32]),
+        (optax.chain(optax.adamax(1.0), optax.scale_by_backtracking_linesearch(2)), [8, 32]),
+        (optax.chain(optax.adam(1.0), optax.scale_by_zoom_linesearch(2)), [8, 8]),
+        (optax.chain(optax.adamax(1.0), NEEDS_AN_ARGUMENT), [32, 32]),
         (optax.adabelief(1.0), [16, 8]),
         (optax.trace(1.0), [32]),
     ],

@@ -1,0 +1,213 @@
+"""The tensors in an Orbax checkpoint, whichever release and policy saved them.
+
+Orbax keeps each leaf's path, shape and type, but no static field. So a `ScaledArray`'s format is read from the name of
+its scale, and in a checkpoint of an earlier release from the shapes of its parts.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .core.formats import Format
+from .core.layout import Layout, read_scale_key
+from .core.numerics.blocks import block_count
+from .core.numerics.folding import Fold
+from .core.scaled_array import ScaledArray, is_narrow
+from .core.sharding import fitting
+from .optim.moments import second_moment_fields
+
+Name = tuple[str, ...]
+
+_WRAPPER = "(dynamic_rescale)"
+_PRESET_BLOCKS = ((32,), (16,), (128,), (16, 16), (128, 128))
+
+
+def names_of(paths: Sequence[Name]) -> list[Name]:
+    """The paths, without what Flax's boxes and `dynamic_rescale` add to them. The latter's counters are set apart."""
+    wrappers = {path[: path.index("skipped_steps")] for path in paths if "skipped_steps" in path}
+    wrappers &= {path[: path.index("count")] for path in paths if "count" in path}
+
+    def name_of(path: Name) -> Name:
+        name: list[str] = []
+        for index, key in enumerate(path[:-1] if path[-1:] == ("value",) else path):
+            if path[:index] not in wrappers:
+                name.append(key)
+            elif key != "inner_state":
+                name += [_WRAPPER, key]
+        return tuple(name)
+
+    return list(map(name_of, paths))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Leaf:
+    index: int  # among the checkpoint's leaves
+    path: Name
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """A tensor in a checkpoint. A plain one has one leaf and no format."""
+
+    leaves: tuple[_Leaf, ...]
+    shape: tuple[int, ...]
+    format: Format | None = None
+
+    @property
+    def dtype(self) -> Any:
+        return self.leaves[0].dtype
+
+    def assemble(self, arrays: Sequence[Any]) -> Any:
+        if self.format is None:
+            return arrays[0]
+        shapes = _part_shapes(self.format, self.shape)
+        parts = [
+            x if x.shape == shape or not self.format.block else Fold.plan(shape, self.shape).unfold(x)
+            for x, shape in zip(arrays, shapes, strict=False)
+        ]
+        return ScaledArray.of(Layout.of(self.format, self.shape), *parts)
+
+
+def _part_shapes(format: Format, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Those of the data, the scale and any outer scale."""
+    data = (*shape[:-1], block_count(shape[-1], 2)) if format.bits == 4 else shape
+    return [data, _block_counts(shape, format.block) if format.block else (), ()]
+
+
+def _block_counts(shape: tuple[int, ...], block: Sequence[int]) -> tuple[int, ...]:
+    return (*shape[: -len(block)], *map(block_count, shape[-len(block) :], block))
+
+
+class Checkpoint:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        import orbax.checkpoint as ocp  # It takes a second to import.
+
+        self._folder, self._checkpointer = _tree_folder(path), ocp.PyTreeCheckpointer()
+        keyed, self._treedef = jax.tree.flatten_with_path(self._checkpointer.metadata(self._folder).item_metadata.tree)
+        paths = [tuple(jax.tree_util.keystr((key,), simple=True) for key in keys) for keys, _ in keyed]
+        self._leaves = {
+            name: _Leaf(index, path, tuple(getattr(x, "shape", None) or ()), getattr(x, "dtype", None))
+            for index, (name, path, (_, x)) in enumerate(zip(names_of(paths), paths, keyed, strict=True))
+        }
+        self._parts: dict[Name, dict[str, _Leaf]] = collections.defaultdict(dict)
+        for name, leaf in self._leaves.items():
+            owner = name[:-2] if name[-2:-1] == ("value",) else name[:-1]
+            self._parts[owner][name[-1]] = leaf
+
+    def find(self, targets: Mapping[Name, Any]) -> dict[Name, Saved]:
+        """Each target's tensor. Only the counters of `dynamic_rescale` may be absent."""
+        found = {name: saved for name, target in targets.items() if (saved := self._find(name, target))}
+        if missing := [name for name in targets if name not in found and _WRAPPER not in name]:
+            raise ValueError(
+                f"The checkpoint {self._folder} lacks {_listed(missing)}. It has {_listed(self._leaves)}. "
+                "Give a target that is nested as the saved tree was, with only tensors that were saved."
+            )
+        return found
+
+    def _find(self, name: Name, target: Any) -> Saved | None:
+        shape, parts = np.shape(target), self._parts.get(name, {})
+        scale_key = next((key for key in parts if key.startswith("scale")), None)
+        if name in self._leaves or (scale_key is None and "data" in parts):
+            saved = Saved((self._leaves.get(name) or parts["data"],), shape)
+        elif "data" in parts and scale_key:
+            leaves = tuple(parts[key] for key in ("data", scale_key, "outer_scale") if key in parts)
+            saved = Saved(leaves, shape, _saved_format(parts, scale_key, target))
+        else:
+            return None
+        if not _has_shape(saved, target):
+            raise ValueError(
+                f"{'/'.join(name)} has the shape {shape} in the target, which the checkpoint {self._folder} doesn't "
+                f"fit: it has {' and '.join(str(leaf.shape) for leaf in saved.leaves)}. Use the model that was saved."
+            )
+        return saved
+
+    def read(self, requests: Sequence[tuple[Saved, Any]]) -> list[Any]:
+        """The tensors, each with a sharding or else on the host."""
+        import orbax.checkpoint as ocp
+
+        def restore_args(leaf: _Leaf, sharding: Any) -> Any:
+            if sharding is None or leaf.dtype == np.uint32:  # which may be a key, whose last axis the sharding lacks
+                return ocp.RestoreArgs(restore_type=np.ndarray)
+            return ocp.ArrayRestoreArgs(sharding=fitting(sharding, leaf.shape))
+
+        wanted = {leaf.index: restore_args(leaf, sharding) for saved, sharding in requests for leaf in saved.leaves}
+        indices = range(self._treedef.num_leaves)
+        item = self._treedef.unflatten(0 if index in wanted else ocp.PLACEHOLDER for index in indices)
+        args = self._treedef.unflatten(wanted.get(index, ocp.RestoreArgs()) for index in indices)
+        arrays = self._treedef.flatten_up_to(
+            self._checkpointer.restore(self._folder, args=ocp.args.PyTreeRestore(item, args))
+        )
+        return [saved.assemble([arrays[leaf.index] for leaf in saved.leaves]) for saved, _ in requests]
+
+
+def _tree_folder(path: str | os.PathLike[str]) -> Any:
+    from etils import epath
+
+    folder = epath.Path(path if "://" in os.fspath(path) else os.path.abspath(os.path.expanduser(path)))
+    if not folder.exists():
+        raise FileNotFoundError(f"There is no checkpoint at {folder}.")
+    if (folder / "_METADATA").exists():
+        return folder
+    children = sorted(folder.iterdir()) if folder.is_dir() else []
+    trees = [child for child in children if (child / "_METADATA").exists()]
+    if len(trees) != 1:
+        inside = ", ".join(child.name for child in (trees or children)[:8]) or "nothing"
+        raise ValueError(f"{folder} is not one Orbax checkpoint: it holds {inside}. Name the step or item to read.")
+    return trees[0]
+
+
+def _listed(names: Iterable[Name]) -> str:
+    texts = ["/".join(name) for name in names]
+    return ", ".join(texts[:5]) + (f" and {len(texts) - 5} more" if len(texts) > 5 else "")
+
+
+def _has_shape(saved: Saved, target: Any) -> bool:
+    shapes = [leaf.shape for leaf in saved.leaves]
+    if saved.format is None:
+        is_key = hasattr(target, "dtype") and jax.dtypes.issubdtype(target.dtype, jax.dtypes.prng_key)
+        return saved.shape in (shapes[0], shapes[0][:-1] if is_key else None)
+    if not saved.format.block:
+        return shapes[0] == saved.shape
+    return all(
+        wanted in (shape, Fold.plan(wanted, saved.shape).unfolded_shape(shape))
+        for shape, wanted in zip(shapes[:2], _part_shapes(saved.format, saved.shape), strict=False)
+    )
+
+
+def _saved_format(parts: Mapping[str, _Leaf], scale_key: str, target: Any) -> Format:
+    data, scale_type = parts["data"], "e4m3" if "outer_scale" in parts else None
+    if scale_key != "scale" or "guard" in parts:
+        block_size, grid, signed = read_scale_key(scale_key)
+        return Format(grid or data.dtype, block_size, scale=scale_type, signed=signed)
+
+    # An earlier release saved it. Where the parts don't tell, it is taken to be as the target is, or as presets are.
+    like = target.format if is_narrow(target) else None
+    is_second_moment = _is_second_moment(data.path)
+    if data.dtype != np.uint8:
+        dtype = data.dtype
+    elif like is not None and like.bits == 4:
+        dtype = like.dtype
+    else:
+        dtype = "log4" if is_second_moment else "e2m1"
+    block: tuple[int, ...] = ()
+    if parts["scale"].dtype != jnp.float32:
+        blocks = [like.block, *_PRESET_BLOCKS] if like is not None and like.block else _PRESET_BLOCKS
+        fits = (block for block in blocks if _block_counts(np.shape(target), block) == parts["scale"].shape)
+        block = next(fits, blocks[0])  # If none fits, the check of the shapes says so.
+    return Format(dtype, block[0] if len(block) == 1 else block or None, scale=scale_type, signed=not is_second_moment)
+
+
+def _is_second_moment(path: Name) -> bool:
+    """Whether it lies in such a field of a state that `dynamic_rescale` wraps."""
+    below = path[path.index("inner_state") :] if "inner_state" in path else ()
+    return not second_moment_fields().isdisjoint(below)

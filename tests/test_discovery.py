@@ -1,0 +1,110 @@
+"""A transform that is given no policy finds it."""
+
+import gc
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+
+import scaled_training as st
+from support import has_fp8_products, normal, operand_types
+
+X, PARAMS = normal(0, 4, 8), {"found": normal(1, 8, 8)}
+
+
+def loss(params):
+    return jnp.sum(jnp.tanh(X @ params["found"]))
+
+
+def create(policy, params=PARAMS, tx=None):
+    tx = tx or optax.sgd(0.1)
+    return jax.eval_shape(
+        lambda params: st.TrainState.create(apply_fn=None, params=params, tx=tx, policy=policy), params
+    )
+
+
+class Trainer(nnx.Module):
+    def __init__(self, make_optimizer):
+        self.model = nnx.Linear(8, 8, use_bias=False, rngs=nnx.Rngs(0))
+        self.optimizer = make_optimizer(self.model)
+
+    def evaluate(self):
+        return self.model(X).sum()
+
+    def step(self):
+        self.optimizer.update(self.model, nnx.grad(lambda model: model(X).sum())(self.model))
+
+
+def ours(model):
+    return st.nnx.Optimizer(model, optax.sgd(0.1), policy="fp8")
+
+
+def stock(tx):
+    return lambda model: nnx.Optimizer(model, st.optim.dynamic_rescale(tx, "fp8"), wrt=nnx.Param)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def forget_optimizers():
+    yield
+    jax.clear_caches()
+    gc.collect()
+
+
+@pytest.mark.parametrize("transform", [st.autoscale, st.grad, st.value_and_grad])
+def test_stored_parameters_carry_it(transform):
+    params = create("fp8").params
+    assert has_fp8_products(transform(loss), params)
+    assert set(operand_types(transform(loss, policy="bf16"), params)) == {("bfloat16", "bfloat16")}
+
+
+def test_an_optimizers_state_carries_it():
+    tx = optax.chain(optax.clip(1), st.optim.dynamic_rescale(optax.sgd(0.1), "fp8"))
+    state = jax.eval_shape(lambda: TrainState.create(apply_fn=None, params=PARAMS, tx=tx))
+    assert has_fp8_products(st.autoscale(lambda state: loss(state.params)), state)
+    assert has_fp8_products(st.grad(lambda params, _: loss(params)), PARAMS, {"nested": state.opt_state})
+
+
+@pytest.mark.parametrize(
+    ("make_optimizer", "method"),
+    [(ours, Trainer.evaluate), (stock(optax.adam(0.1)), Trainer.evaluate), (stock(optax.sgd(0.1)), Trainer.step)],
+)
+def test_it_is_found_in_nested_and_split_nnx_objects(make_optimizer, method):
+    graphdef, state = nnx.split(nnx.eval_shape(lambda: Trainer(make_optimizer)))
+
+    def on_state(state):
+        trainer = nnx.merge(graphdef, state)
+        return method(trainer), nnx.state(trainer)
+
+    assert has_fp8_products(st.autoscale(on_state), state)
+    assert has_fp8_products(lambda state: st.autoscale(Trainer.evaluate)(nnx.merge(graphdef, state)), state)
+
+
+def test_a_new_state_takes_it_from_its_parameters_or_from_inside_its_optimizer():
+    fp8 = st.Policy.of("fp8")
+    assert create(None, create("fp8").params).policy == fp8
+    assert create(None, tx=optax.chain(optax.clip(1), st.optim.dynamic_rescale(optax.sgd(0.1), "fp8"))).policy == fp8
+    assert create(None).policy == st.Policy.of("fp16")
+
+
+def test_arguments_that_disagree_are_refused_unless_a_policy_is_named():
+    def both(params, _):
+        return loss(params)
+
+    params = create("fp8").params
+    for other in (create("bf16"), create("bf16").params, create("bf16").opt_state):
+        with pytest.raises(ValueError, match=r"different policies.*fp8.*bf16.*policy="):
+            jax.eval_shape(st.grad(both), params, other)
+        assert has_fp8_products(st.grad(both, policy="fp8"), params, other)
+
+
+def test_plain_parameters_of_an_optimizer_with_another_policy_get_a_warning():
+    params = {"forgotten": PARAMS["found"]}
+    gradient = st.grad(lambda params: jnp.sum(X @ params["forgotten"]))
+    assert not has_fp8_products(lambda params: gradient(params), params)  # With no policy anywhere, it is `fp16`.
+    tx = st.optim.dynamic_rescale(optax.sgd(0.1), "fp8")
+    jax.eval_shape(tx.init, params)
+    with pytest.warns(UserWarning, match=r"computes in fp16.*'fp8'.*policy="):
+        gradient(params)

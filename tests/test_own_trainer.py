@@ -1,0 +1,154 @@
+"""`dynamic_rescale` and `autoscale` in a trainer that knows nothing of them. Its parameters stay plain arrays."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx, serialization
+from flax.training.train_state import TrainState
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import scaled_training as st
+from support import PRESETS, assert_same_bits, has_fp8_products, l2_error, normal
+
+MESH = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
+X, Y = normal(0, 16, 32), normal(1, 16, 64)
+
+
+def nbytes(tree):
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+@pytest.mark.parametrize(("dtype", "transform"), [(jnp.bfloat16, st.autoscale), (jnp.float16, lambda step: step)])
+def test_16_bit_weights_keep_their_small_updates(dtype, transform):
+    start = {"own": jnp.asarray(normal(2, 64, 64), dtype)}
+    state = TrainState.create(apply_fn=None, params=start, tx=st.optim.dynamic_rescale(optax.adam(1e-5), "fp8"))
+    step = transform(lambda state: state.apply_gradients(grads={"own": -jnp.ones((64, 64), dtype)}))
+    state = jax.jit(lambda state: jax.lax.fori_loop(0, 300, lambda _, state: step(state), state))(state)
+    assert state.params["own"].dtype == dtype
+    assert np.mean(np.float32(state.params["own"]) - np.float32(start["own"])) == pytest.approx(3e-3, rel=0.06)
+    assert nbytes((state.params, state.opt_state)) / 64**2 == pytest.approx(4.0625, abs=0.004)
+
+
+def test_a_16_bit_update_has_its_parameters_type_and_needs_the_parameters():
+    tx, params = st.optim.dynamic_rescale(optax.sgd(0.1), "bf16"), jnp.asarray(normal(0, 256), jnp.bfloat16)
+    updates, _ = jax.jit(tx.update)(params, tx.init(params), params)
+    assert updates.dtype == jnp.bfloat16  # Equinox adds it without a cast
+    np.testing.assert_array_equal(np.float32(params + updates), np.float32(params) + np.float32(updates))
+    with pytest.raises(ValueError, match=r"tx\.update\(grads, opt_state, params\)"):
+        jax.eval_shape(tx.update, params, tx.init(params))
+
+
+@pytest.mark.parametrize("policy", PRESETS)
+def test_a_spec_that_fits_a_parameter_fits_each_leaf_of_its_moments(policy):
+    shapes = [(), (12,), (40,), (64, 64), (8, 12), (48, 40), (30, 70), (6, 4, 16), (3, 3, 8, 24), (50257, 768)]
+    large = [(4096, 4096), (16, 14336, 4096), (4096, 32, 128)]
+    params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes + large]
+    adam = jax.eval_shape(st.optim.dynamic_rescale(optax.adam(1), policy).init, params).inner_state[0]
+    for param, *moments in zip(params, adam.mu, adam.nu, strict=True):
+        assert [moment.shape for moment in moments] == [param.shape] * 2
+        counts = np.arange(1, 257 if param.shape in large else 9)[:, None]
+        for leaf in jax.tree.leaves(moments):
+            assert leaf.ndim == param.ndim and np.dtype(leaf.dtype).itemsize <= 4
+            fits = (param.shape % counts == 0) & ((counts <= 8) | (param.shape // counts >= 4))
+            assert not np.any(fits & (leaf.shape % counts != 0)), (param.shape, leaf.shape)
+        if param.shape in large:
+            assert nbytes(moments) / param.size <= sum(moment.format.bits for moment in moments) / 8 + 2 / 32
+
+
+@pytest.mark.parametrize(
+    ("policy", "shape", "axis_type"),
+    [
+        ("fp8", (64, 64), AxisType.Auto),
+        ("fp16", (8, 40), AxisType.Auto),
+        ("fp8_compact", (32, 12), AxisType.Explicit),
+    ],
+)
+def test_moments_whose_shards_cut_their_blocks_are_those_of_one_device(policy, shape, axis_type):
+    tx, weights = st.optim.dynamic_rescale(optax.adam(0.1), policy), normal(0, *shape) * 2.0 ** normal(1, shape[0], 1)
+    mesh = jax.make_mesh((4,), ("x",), (axis_type,))
+
+    def step(params, state):
+        return tx.update(params, state, params)[1]
+
+    want = jax.jit(step)(weights, tx.init(weights))
+    assert (
+        l2_error(st.asarray(want.inner_state[0].mu), 0.1 * weights)
+        < 2.0 ** -want.inner_state[0].mu.format.grid.mantissa_bits
+    )
+    with jax.set_mesh(mesh):
+        params = jax.device_put(weights, P(None, "x"))
+        state = tx.init(params)
+        shardings = jax.tree.map(lambda x: NamedSharding(mesh, P(None, "x") if x.ndim else P()), state)
+        assert [x.sharding for x in jax.tree.leaves(state)] == jax.tree.leaves(shardings)
+        got = jax.jit(step, in_shardings=(params.sharding, shardings), out_shardings=shardings)(params, state)
+    assert_same_bits(got, want)
+
+
+def test_moments_are_saved_and_refuse_to_be_read_after_arithmetic():
+    tx, weights = st.optim.dynamic_rescale(optax.adam(0.1), "fp8"), normal(0, 64, 64)
+    fresh = tx.init(weights)
+    state = jax.jit(tx.update)(weights, fresh)[1]
+    assert_same_bits(serialization.from_bytes(fresh, serialization.to_bytes(state)), state)
+    assert_same_bits(pickle.loads(pickle.dumps(jax.tree.map(np.asarray, state))), state)
+    with pytest.raises(ValueError, match=r"st\.tree"):
+        st.asarray(jax.tree.map(lambda x: 0.5 * x, state.inner_state))
+
+
+def loss_of(model):
+    return jnp.mean((model(X) - Y) ** 2)
+
+
+def nnx_step(model, optimizer):
+    loss, grads = nnx.value_and_grad(loss_of)(model)
+    optimizer.update(model, grads)
+    return loss
+
+
+def nnx_objects(tx):
+    initializer = nnx.with_partitioning(nnx.initializers.normal(), (None, "x"))
+    model = nnx.Linear(32, 64, use_bias=False, kernel_init=initializer, rngs=nnx.Rngs(0))
+    return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+
+def test_nnxs_own_optimizer_trains_as_objects_and_as_a_split_state():
+    def train(step, state):
+        for _ in range(6):
+            state, loss = step(state)
+        return state, float(loss)
+
+    def on_state(state):
+        objects = nnx.merge(graphdef, state)
+        loss = nnx_step(*objects)
+        return nnx.state(objects), loss
+
+    with jax.set_mesh(MESH):
+        graphdef, state = nnx.split(nnx_objects(optax.adamw(0.03)))
+        want = train(jax.jit(on_state), state)[1]
+
+        objects = nnx_objects(st.optim.dynamic_rescale(optax.adamw(0.03), "fp8"))
+        graphdef, state = nnx.split(nnx.clone(objects))
+        shardings = nnx.get_named_sharding(state, MESH)
+        step = jax.jit(st.autoscale(on_state), in_shardings=(shardings,), out_shardings=(shardings, None))
+        assert has_fp8_products(step, state)
+        state, loss = train(step, state)
+
+        step = nnx.jit(st.autoscale(nnx_step))
+        assert train(lambda objects: (objects, step(*objects)), objects)[1] == pytest.approx(loss, rel=1e-3)
+    assert loss == pytest.approx(want, rel=0.03)
+    assert isinstance(objects[0].kernel.get_value(), jax.Array)
+    assert nbytes(objects) / (32 * 64) == pytest.approx(6.0625, abs=0.01)
+    assert st.asarray(objects[1].opt_state).inner_state[0].mu["kernel"].shape == (32, 64)
+
+
+def test_nnx_variables_may_stay_around_the_parameters():
+    params = nnx.state(nnx.Linear(32, 64, rngs=nnx.Rngs(0)))
+    tx = st.optim.dynamic_rescale(optax.adam(0.1), "fp8")
+    state = nnx.TrainState.create(None, params=params, tx=tx)
+    new = jax.jit(st.autoscale(lambda state: state.apply_gradients(state.params)))(state)
+    assert jax.tree.structure(new) == jax.tree.structure(state)
+    assert l2_error(st.asarray(new.opt_state.inner_state[0].mu), jax.tree.map(lambda x: 0.1 * x, params)) < 0.06
