@@ -127,8 +127,11 @@ def test_users_can_name_their_own_moments():
         velocity: jax.Array
         total: jax.Array
 
+    def update(grads, state, params):
+        return grads, State(0.9 * state.velocity + grads, state.total + grads)
+
     def initial_state():
-        tx = optax.GradientTransformation(lambda params: State(params * 0, params * 0), None)
+        tx = optax.GradientTransformation(lambda params: State(params * 0, params * 0), update)
         return jax.eval_shape(st.optim.dynamic_rescale(tx, "fp8").init, PARAMS["bias"]).inner_state
 
     assert not scaled_leaves(initial_state())
