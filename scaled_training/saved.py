@@ -93,6 +93,7 @@ class Checkpoint:
         import orbax.checkpoint as ocp  # It takes a second to import.
 
         self._folder, self._checkpointer = _tree_folder(path), ocp.PyTreeCheckpointer()
+        self._treedef: Any
         keyed, self._treedef = jax.tree.flatten_with_path(self._checkpointer.metadata(self._folder).item_metadata.tree)
         paths = [tuple(jax.tree_util.keystr((key,), simple=True) for key in keys) for keys, _ in keyed]
         self._leaves = {

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from .formats import Format
 from .layout import Layout
@@ -170,4 +171,7 @@ def register_state(cls: Any) -> Any:
 
 
 def is_state(x: Any) -> bool:
+    """Whether it has such a type, or is what `nnx.split` makes of objects with an optimizer among them."""
+    if isinstance(x, nnx.State):
+        return any(isinstance(variable, nnx.OptState) for _, variable in nnx.to_flat_state(x))
     return isinstance(x, tuple(_state_types))

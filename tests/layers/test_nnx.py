@@ -168,3 +168,20 @@ def test_a_narrow_variable_can_be_assigned_to():
     model.kernel[0] = want[0] = 0
     assert jax.tree.structure(model.kernel.get_value()) == jax.tree.structure(before)
     assert worst_error(model.kernel[...], want) < 1e-3 and np.abs(before).max() < 10
+
+
+def test_a_split_state_comes_back_as_it_was_held_and_other_results_are_plain():
+    def create():
+        model = Stock()
+        return model, st.nnx.Optimizer(model, optax.adam(1e-2), policy="fp8")
+
+    graphdef, state = nnx.split(nnx.eval_shape(create))
+
+    def step(state):
+        objects = nnx.merge(graphdef, state)
+        flax_step(*objects)
+        return nnx.state(objects), objects[0](X)
+
+    new, outputs = jax.eval_shape(st.autoscale(step), state)
+    assert jax.tree.structure(new) == jax.tree.structure(state)
+    assert isinstance(outputs, jax.ShapeDtypeStruct)

@@ -25,5 +25,8 @@ def judge(own, ours):
         print(f"{run['fp8_products']} FP8 products")
     assert own["fp8_products"] == 0 < ours["fp8_products"]
     assert ours["losses"][-1] < 0.9 * ours["losses"][0], "It didn't learn."
-    for got, want in [(ours["evaluation"], own["evaluation"]), *((ours["losses"][i], own["losses"][i]) for i in (0, -1))]:
+    for got, want in [
+        (ours["evaluation"], own["evaluation"]),
+        *((ours["losses"][i], own["losses"][i]) for i in (0, -1)),
+    ]:
         assert abs(got / want - 1) < 0.03

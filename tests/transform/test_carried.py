@@ -153,7 +153,7 @@ def test_two_optimizers_keep_their_own_formats(wrap, order):
     def step(states):
         return [tx.update(GRADS, state)[1] for tx, state in zip(txs, states, strict=True)][::-1]
 
-    got, want = jax.jit(st.autoscale(wrap(step)))(states), jax.jit(step)(states)
+    got, want = jax.jit(st.autoscale(wrap(step), policy="fp16"))(states), jax.jit(step)(states)
     assert jax.tree.structure(got) == jax.tree.structure(want)
     assert [x.dtype for x in jax.tree.leaves(got)] == [x.dtype for x in jax.tree.leaves(want)]
     assert worst_error(got[order == -1], want[order == -1]) < 1e-6
