@@ -1,20 +1,22 @@
-"""Times a donated AdamW step for each contender beside plain float32 Flax, or compiles it for an H100."""
+"""Times a donated AdamW step for each contender, compiles it for a GPU that isn't there, or checks this device."""
 
 from __future__ import annotations
 
 import argparse
+import os
+import sys
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
 
 import jax
 
 import scaled_training as st
 
-from . import measure
-from .contenders import CONTENDERS, MIXED_PRECISION, USUAL_CONTENDERS
-from .h100 import measure as h100_measure
-from .h100.target import absent_h100
-from .workloads import H100_WORKLOADS, workloads
+from . import check, measure, tables
+from .compiled import measure as compiled_measure
+from .compiled.cards import CARDS, Card, absent_mesh
+from .contenders import CONTENDERS, MIXED_PRECISION, NARROW_PRESETS, USUAL_CONTENDERS
+from .workloads import COMPILED_WORKLOADS, workloads
 
 _COLUMNS = {
     "step_ms": "step ms",
@@ -25,102 +27,122 @@ _COLUMNS = {
     "step_mb": "step MB",
     "memory": "memory ratio",
 }
-_H100_COLUMNS = {
+_COMPILED_COLUMNS = {
     "modelled_ms": "modelled ms",
     "matmul_ms": "in matmuls",
     "time": "modelled ratio",
     "state_gb": "state GB",
     "temporaries_gb": "temporary GB",
     "temporaries": "temp. ratio",
+    "sent_gb": "sent GB",
     "compile_s": "compile CPU s",
     "compile": "compile ratio",
 }
 _FINE_TUNING_COLUMNS = {"state_gb": "state GB", "temporaries_gb": "temporary GB", "total_gb": "together GB"}
-_H100_CONTENDERS = ("flax-fp8", "qwix-fp8", "bf16", "fp16", "fp8", "mxfp8")
-
-
-def _line(row: dict[str, Any], columns: dict[str, str]) -> str:
-    if "error" in row:
-        return f"{row['contender']:<14}fails: {row['error'][:100]}"
-    return f"{row['contender']:<14}" + "".join(f"{row[key]:>15.2f}" for key in columns)
-
-
-def _kernel_line(kernel: Any) -> str:
-    results = " ".join(f"{x.dtype}{list(x.shape)}" for x in kernel.instruction.results)
-    source = kernel.instruction.attribute(r'op_name="(.*?)"')
-    return f"{1e3 * kernel.seconds:>12.2f} ms  {results[:60]:<60}  {source[-60:]}"
+_CARD_FLAGS = " or ".join(f"--{card.name.lower()}" for card in CARDS)
+_DEFAULT_JSON = Path("device-check.json")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m scaled_training.experiments.benchmarks", description=__doc__)
-    parser.add_argument(
-        "--models", nargs="+", help=f"of {', '.join(workloads('cpu'))}; with --h100, of {', '.join(H100_WORKLOADS)}"
-    )
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS)
-    parser.add_argument("--rounds", type=int, default=21, help="turns that each contender gets (default: 21)")
-    parser.add_argument("--h100", action="store_true", help="compile for an H100, with no GPU, and model the time")
-    parser.add_argument("--kernels", type=int, default=0, help="with --h100, list this many of the costliest kernels")
-    parser.add_argument(
+    parser = argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__)
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument("--check", action="store_true", help="say whether this device is right, and time each preset")
+    for card in CARDS:
+        purpose = f"compile for an {card.name}, with no GPU, and model the time"
+        modes.add_argument(f"--{card.name.lower()}", dest="card", action="store_const", const=card, help=purpose)
+    add = parser.add_argument
+    add("--models", nargs="+", help=f"of {', '.join(workloads('cpu'))}; for a card, of {', '.join(COMPILED_WORKLOADS)}")
+    add("--contenders", nargs="+", choices=CONTENDERS)
+    add("--rounds", type=int, default=21, help="turns that each contender gets (default: 21)")
+    add("--json", type=Path, help=f"with --check, where to write the results (default: {_DEFAULT_JSON})")
+    add("--kernels", type=int, default=0, help="for a card, list this many of the costliest kernels")
+    add(
         "--fine-tune",
         nargs="+",
         type=int,
         metavar="LORA_RANK",
-        help="with --h100, show the memory of finetune_llama on Llama 3 8B, at these ranks; 0 trains every weight",
+        help="for a card, show the memory of finetune_llama on Llama 3 8B, at these ranks; 0 trains every weight",
     )
     return parser
 
 
-def _header(name: str, columns: dict[str, str]) -> str:
-    return f"\n{name:<14}" + "".join(f"{title:>15}" for title in columns.values())
+def _validate(args: argparse.Namespace) -> None:
+    available = COMPILED_WORKLOADS if args.card else workloads("cpu")
+    if args.check and args.models:
+        raise ValueError("--check has a model of its own, and takes no --models")
+    if args.check and args.contenders and not set(args.contenders) & set(st.Policy.presets()):
+        raise ValueError(f"--check needs a preset among its --contenders: {', '.join(st.Policy.presets())}")
+    if unknown := [name for name in args.models or () if name not in available]:
+        raise ValueError(f"--models: {unknown[0]!r} is none of {', '.join(available)}. A card has models of its own.")
+    if args.rounds < 1:
+        raise ValueError(f"--rounds must be at least 1, but is {args.rounds}")
+    if args.kernels < 0 or (args.kernels and not args.card):
+        raise ValueError(f"--kernels takes a positive number, and needs {_CARD_FLAGS}")
+    if args.json and not args.check:
+        raise ValueError("--json needs --check")
+    path = args.json or _DEFAULT_JSON
+    if args.check and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
+        raise ValueError(f"The results can't be written to {path}. Give --json a file in a folder that you can write.")
+    if args.fine_tune and (min(args.fine_tune) < 0 or not args.card or args.models or args.kernels):
+        raise ValueError(f"--fine-tune takes ranks of 0 or more, and no --models or --kernels. It needs {_CARD_FLAGS}")
+    if args.fine_tune and not {MIXED_PRECISION, *st.Policy.presets()}.issuperset(args.contenders or ()):
+        raise ValueError(f"--fine-tune compares {MIXED_PRECISION} and the presets: {', '.join(st.Policy.presets())}")
 
 
-def _print_fine_tuning(device: Any, ranks: Sequence[int], contenders: Sequence[str]) -> None:
-    from .h100 import fine_tuning  # It loads the driver, which the other benchmarks do without.
+def _print_timed(models: Sequence[str] | None, contenders: Sequence[str], rounds: int) -> None:
+    available = workloads(jax.default_backend())
+    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}")
+    for name in models or available:
+        tables.print_header(name, _COLUMNS)
+        for row in measure.compare(available[name], contenders, rounds, turn_seconds=0.1):
+            tables.print_row(row, _COLUMNS)
 
-    print(f"jax {jax.__version__} for an H100. Memory is XLA's figure, for {fine_tuning.DESCRIPTION}.")
+
+def _print_compiled(card: Card, models: Sequence[str] | None, contenders: Sequence[str], kernel_count: int) -> None:
+    print(f"jax {jax.__version__} for an {card.name}. Times are modelled, not measured. Figures are for one card.")
+    for name in models or COMPILED_WORKLOADS:
+        tables.print_header(name, _COMPILED_COLUMNS)
+        for row in compiled_measure.compare(card, COMPILED_WORKLOADS[name], contenders):
+            tables.print_row(row, _COMPILED_COLUMNS)
+            for kernel in row.get("kernels", [])[:kernel_count]:
+                results = " ".join(f"{x.dtype}{list(x.shape)}" for x in kernel.instruction.results)
+                source = kernel.instruction.attribute(r'op_name="(.*?)"')
+                print(f"{1e3 * card.rates.seconds(kernel):>12.2f} ms  {results[:60]:<60}  {source[-60:]}")
+
+
+def _print_fine_tuning(card: Card, ranks: Sequence[int], contenders: Sequence[str]) -> None:
+    from .compiled import fine_tuning  # It loads the driver, which the other benchmarks do without.
+
+    print(f"jax {jax.__version__} for an {card.name}. Memory is XLA's figure, for {fine_tuning.DESCRIPTION}.")
     for rank in ranks:
-        print(_header(f"LoRA, rank {rank}" if rank else "whole", _FINE_TUNING_COLUMNS), flush=True)
+        tables.print_header(f"LoRA, rank {rank}" if rank else "whole", _FINE_TUNING_COLUMNS)
         for name in contenders:
-            print(_line(fine_tuning.memory(device, name, rank), _FINE_TUNING_COLUMNS), flush=True)
+            tables.print_row(fine_tuning.memory(absent_mesh(card), name, rank), _FINE_TUNING_COLUMNS)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status, which is 1 if a check has failed."""
     parser = _parser()
     args = parser.parse_args(argv)
-    available = H100_WORKLOADS if args.h100 else workloads(jax.default_backend())
-    if unknown := [name for name in args.models or () if name not in available]:
-        parser.error(f"--models: {unknown[0]!r} is none of {', '.join(available)}. --h100 has models of its own.")
-    if args.rounds < 1:
-        parser.error(f"--rounds must be at least 1, but is {args.rounds}")
-    if args.kernels < 0 or (args.kernels and not args.h100):
-        parser.error("--kernels takes a positive number, and needs --h100")
-    fine_tuners = args.contenders or (MIXED_PRECISION, "fp8")
-    if args.fine_tune and (min(args.fine_tune) < 0 or not args.h100 or args.models or args.kernels):
-        parser.error("--fine-tune takes ranks of 0 or more. It needs --h100, and takes no --models or --kernels")
-    if args.fine_tune and not {MIXED_PRECISION, *st.Policy.presets()}.issuperset(fine_tuners):
-        parser.error(f"--fine-tune compares {MIXED_PRECISION} and the presets: {', '.join(st.Policy.presets())}")
     try:
-        device = absent_h100() if args.h100 else jax.devices()[0]
-    except RuntimeError as error:
+        _validate(args)
+        if args.card:
+            absent_mesh(args.card)  # to say at once if the compiler is missing
+    except (ValueError, RuntimeError) as error:
         parser.error(str(error))
-    if args.fine_tune:
-        return _print_fine_tuning(device, args.fine_tune, fine_tuners)
 
-    columns = _H100_COLUMNS if args.h100 else _COLUMNS
-    print(
-        f"jax {jax.__version__}",
-        "for an H100. Times are modelled, not measured." if args.h100 else f"on {device.device_kind}",
-    )
-    for name in args.models or available:
-        print(_header(name, columns), flush=True)
-        rows = (
-            h100_measure.compare(device, available[name], args.contenders or _H100_CONTENDERS)
-            if args.h100
-            else measure.compare(available[name], args.contenders or USUAL_CONTENDERS, args.rounds, turn_seconds=0.1)
-        )
-        for row in rows:
-            print(_line(row, columns), *map(_kernel_line, row.get("kernels", [])[: args.kernels]), sep="\n", flush=True)
+    if args.check:
+        contenders = args.contenders or ("flax-fp8", *st.Policy.presets())
+        return 0 if check.run(list(dict.fromkeys(contenders)), args.json or _DEFAULT_JSON) else 1
+    if args.fine_tune:
+        _print_fine_tuning(args.card, args.fine_tune, args.contenders or (MIXED_PRECISION, "fp8"))
+    elif args.card:
+        contenders = args.contenders or ("flax-fp8", "qwix-fp8", *NARROW_PRESETS)
+        _print_compiled(args.card, args.models, contenders, args.kernels)
+    else:
+        _print_timed(args.models, args.contenders or USUAL_CONTENDERS, args.rounds)
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

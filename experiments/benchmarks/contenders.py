@@ -101,4 +101,5 @@ CONTENDERS: dict[str, Callable[[Model, jax.Array], tuple[Any, Step]]] = {
     "qwix-fp8": _qwix_fp8,
     **{policy: functools.partial(_ours, policy) for policy in st.Policy.presets()},
 }
-USUAL_CONTENDERS = ("flax-bfloat16", "flax-float16", "flax-fp8", "qwix-fp8", "bf16", "fp16", "fp8", "mxfp8")
+NARROW_PRESETS = tuple(name for name in st.Policy.presets() if st.Policy.of(name).operands.bits < 32)
+USUAL_CONTENDERS = (MIXED_PRECISION, "flax-float16", "flax-fp8", "qwix-fp8", *NARROW_PRESETS)

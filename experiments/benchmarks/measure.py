@@ -35,6 +35,10 @@ class Entry:
         jax.block_until_ready(self.state)
         return (time.perf_counter() - start) / count
 
+    def time_over(self, other: Entry) -> float:
+        """The median over the rounds of the ratio."""
+        return statistics.median(a / b for a, b in zip(self.seconds, other.seconds, strict=True))
+
 
 def prepare(name: str, workload: Workload, batch: Any) -> Entry:
     state, step = CONTENDERS[name](workload.model, batch[0])
@@ -47,6 +51,16 @@ def prepare(name: str, workload: Workload, batch: Any) -> Entry:
     state_bytes = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(state))
     step_bytes = memory.argument_size_in_bytes + memory.temp_size_in_bytes
     return Entry(name, state, compiled, compile_seconds, state_bytes, step_bytes)
+
+
+def take_turns(entries: list[Entry], batch: Any, rounds: int, count: int) -> None:
+    """Gives each entry one time for each round, in which it takes `count` steps."""
+    for entry in entries:
+        entry.seconds.clear()
+    for number in range(rounds):
+        first = number % len(entries)
+        for entry in entries[first:] + entries[:first]:
+            entry.seconds.append(entry.time_steps(batch, count))
 
 
 def compare(workload: Workload, names: Sequence[str], rounds: int, turn_seconds: float) -> list[dict[str, Any]]:
@@ -65,11 +79,7 @@ def compare(workload: Workload, names: Sequence[str], rounds: int, turn_seconds:
         except Exception as error:
             failures.append(failure(name, error))
 
-    for number in range(rounds):
-        first = number % len(entries)
-        for entry in entries[first:] + entries[:first]:
-            entry.seconds.append(entry.time_steps(batch, count))
-
+    take_turns(entries, batch, rounds, count)
     parameters = sum(leaf.size for leaf in jax.tree.leaves(baseline.state.params))
     return [_row(entry, baseline, parameters) for entry in entries] + failures
 
@@ -78,7 +88,7 @@ def _row(entry: Entry, baseline: Entry, parameters: int) -> dict[str, Any]:
     return {
         "contender": entry.name,
         "step_ms": 1e3 * statistics.median(entry.seconds),
-        "time": statistics.median(a / b for a, b in zip(entry.seconds, baseline.seconds, strict=True)),
+        "time": entry.time_over(baseline),
         "compile_s": entry.compile_seconds,
         "compile": entry.compile_seconds / baseline.compile_seconds,
         "state_bytes_per_param": entry.state_bytes / parameters,

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+CARDS_AXIS = "cards"
+
 
 class Model(nn.Module):
     dtype: Any = None
     dot_general_cls: Any = None
+    mesh: jax.sharding.Mesh | None = None
+
+    @nn.nowrap
+    def split(self, x: jax.Array) -> jax.Array:
+        """On a mesh, each card keeps to its own examples, so that it is the weights that travel."""
+        if self.mesh is None:
+            return x
+        return jax.lax.with_sharding_constraint(x, jax.NamedSharding(self.mesh, jax.P(CARDS_AXIS)))
 
     @nn.nowrap
     def dense(self, features: int, use_bias: bool = True) -> nn.Dense:
@@ -86,21 +97,33 @@ class LlamaLayer(Model):
     """Rotary grouped-query attention, and a gated MLP. Its signature is that of a scan's body."""
 
     hidden: int = 14336
+    attention: Any = None
     head_width: int = 128
     heads_per_group: int = 4
 
     @nn.compact
     def __call__(self, x: jax.Array, _: None = None) -> tuple[jax.Array, None]:
-        width, normed = x.shape[-1], nn.RMSNorm(dtype=self.dtype)(x)
+        width, normed = x.shape[-1], nn.RMSNorm(dtype=self.dtype)(self.split(x))
         query, key, value = (
-            self.dense(width // share, False)(normed).reshape(*x.shape[:2], -1, self.head_width)
+            self.linear(width // share, normed).reshape(*x.shape[:2], -1, self.head_width)
             for share in (1, self.heads_per_group, self.heads_per_group)
         )
-        attended = jax.nn.dot_product_attention(_rotary(query), _rotary(key), value, is_causal=True)
-        x += self.dense(width, False)(attended.reshape(x.shape))
+        x += self.linear(width, self.attend(_rotary(query), _rotary(key), value).reshape(x.shape))
         normed = nn.RMSNorm(dtype=self.dtype)(x)
-        gate, up = (self.dense(self.hidden, False)(normed) for _ in range(2))
-        return x + self.dense(width, False)(nn.silu(gate) * up), None
+        gate, up = (self.linear(self.hidden, normed) for _ in range(2))
+        return x + self.linear(width, nn.silu(gate) * up), None
+
+    @nn.nowrap
+    def linear(self, features: int, x: jax.Array) -> jax.Array:
+        return self.split(self.dense(features, use_bias=False)(x))
+
+    @nn.nowrap
+    def attend(self, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+        attention: Any = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation=self.attention)
+        if self.mesh is not None:
+            spec = jax.P(CARDS_AXIS)
+            attention = jax.shard_map(attention, mesh=self.mesh, in_specs=spec, out_specs=spec, check_vma=False)
+        return attention(query, key, value)
 
 
 def _rotary(x: jax.Array) -> jax.Array:
@@ -116,18 +139,22 @@ class Llama(Model):
 
     layers: int = 4
     width: int = 4096
+    hidden: int = 14336
     vocabulary: int = 32000
+    attention: Any = None  # "cudnn" is fused, and needs a 16-bit `dtype`
     scan_and_remat: bool = False
 
     @nn.compact
     def __call__(self, ids: jax.Array) -> jax.Array:
         x = nn.Embed(self.vocabulary, self.width, dtype=self.dtype)(ids)
+        options = self.dtype, self.dot_general_cls, self.mesh, self.hidden, self.attention
         if self.scan_and_remat:
             stacked: Any = {"params": 0, nn.fp8_ops.OVERWRITE_WITH_GRADIENT: 0}
             layer = nn.remat(LlamaLayer, prevent_cse=False)
             layers = nn.scan(layer, variable_axes=stacked, split_rngs={"params": True}, length=self.layers)
-            x, _ = layers(self.dtype, self.dot_general_cls)(x, None)
+            x, _ = layers(*options)(x, None)
         else:
             for _ in range(self.layers):
-                x, _ = LlamaLayer(self.dtype, self.dot_general_cls)(x)
-        return nn.Dense(self.vocabulary, use_bias=False, dtype=self.dtype)(nn.RMSNorm(dtype=self.dtype)(x))
+                x, _ = LlamaLayer(*options)(x)
+        head = nn.Dense(self.vocabulary, use_bias=False, dtype=self.dtype)
+        return self.split(head(nn.RMSNorm(dtype=self.dtype)(x)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 
 from .models import CNN, MLP, Llama, Model, ResNet, Transformer
 
@@ -14,6 +15,7 @@ class Workload:
     model: Model
     batch_shape: tuple[int, ...]
     image_shape: tuple[int, ...] = (28, 28, 1)
+    cards: int = 1
 
     def batch(self) -> tuple[jax.Array, jax.Array]:
         """Random inputs and labels."""
@@ -42,9 +44,17 @@ def workloads(platform: str) -> dict[str, Workload]:
     }
 
 
-H100_WORKLOADS = {
+def check_workload(platform: str) -> Workload:
+    """One Llama layer, so that every preset compiles within the check's time. An accelerator's is Llama 3 8B's."""
+    if platform == "cpu":
+        return Workload(Llama(layers=1, width=512, hidden=1024, vocabulary=256), (4, 128))
+    return Workload(Llama(layers=1, vocabulary=1024), (16, 512))
+
+
+COMPILED_WORKLOADS = {
     "llama": Workload(Llama(), (32, 512)),
     "llama-scan": Workload(Llama(layers=8, scan_and_remat=True), (32, 512)),
+    "production": Workload(Llama(jnp.bfloat16, layers=16, attention="cudnn", scan_and_remat=True), (16, 4096), cards=8),
     "gpt": Workload(Transformer(layers=4, width=1600, heads=25, vocabulary=50304), (16, 1024)),
     "resnet": Workload(ResNet(), (256,), image_shape=(224, 224, 3)),
 }

@@ -1,5 +1,7 @@
 """What each chip is sent. Lowering needs no device, so every platform is checked on any machine."""
 
+import dataclasses
+import importlib.util
 import re
 
 import jax
@@ -11,6 +13,7 @@ from jax import lax
 
 import scaled_training as st
 from scaled_training.core.xla import chips
+from scaled_training.experiments.benchmarks.compiled import cards, hlo, roofline
 from support import COMPUTE_PRESETS, l2_error, normal, worst_error
 
 AMPERE, ADA, HOPPER, BLACKWELL = 8.0, 8.9, 9.0, 10.0
@@ -99,6 +102,33 @@ def test_only_blackwell_gets_block_scaled_matmuls(policy, data, scale, for_card)
     newest, older = (for_card(card, gradients(policy), PARAMS, X) for card in (BLACKWELL, HOPPER))
     assert types(newest, 'block_scaled_dot"?') == [(data, data, scale, scale)] * 3
     assert types(older).count(("bf16", "bf16")) == 3 and "block_scaled_dot" not in older
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the h100 extra, though no GPU")
+@pytest.mark.parametrize(
+    ("capability", "policy", "count", "triton", "kernel"),
+    [
+        ((8, 0), "fp8", 1, True, "bf16"),
+        ((8, 9), "fp8", 1, True, "f8 __cublas$lt$matmul$f8"),
+        ((9, 0), "fp8", 1, True, "f8 __cublas$lt$matmul$f8"),
+        ((9, 0), "fp8", 4, True, "f8 __cublas$lt$matmul$f8"),
+        ((10, 0), "nvfp4", 4, True, "f4 __cudnn$blockScaledDot"),
+        ((10, 0), "nvfp4", 1, False, "f4 __cudnn$blockScaledDot"),
+        *[((10, 0), name, 1, on, "f8 __cudnn$blockScaledDot") for name in ("mxfp8", "mxfp4") for on in (True, False)],
+    ],
+)
+def test_the_kernels_that_xla_compiles_for_each_card(capability, policy, count, triton, kernel):
+    mesh = cards.absent_mesh(dataclasses.replace(cards.H100, capability=capability), count)
+    w = jax.ShapeDtypeStruct((512, 1024), jnp.float32, sharding=jax.NamedSharding(mesh, jax.P()))
+    x = jax.ShapeDtypeStruct((256, 512), jnp.float32, sharding=jax.NamedSharding(mesh, jax.P(*mesh.axis_names)))
+    options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": triton}
+    text = jax.jit(gradients(policy)).lower({"w": w}, x).compile(options).as_text()
+    targets = [
+        (each.operand_type + " " + each.instruction.attribute(r'custom_call_target="(.*?)"')).strip()
+        for each in roofline.kernels(hlo.read_entry(text))
+    ]
+    assert targets.count(kernel) == 3
+    assert text.count("ALG_DOT_ANY_F8_ANY_F8_F32") == (3 if "cublas" in kernel else 0)
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from ...training.devices import Devices
 from ...training.state import abstract_state
 from ...training.steps import Steps
 from ..contenders import MIXED_PRECISION
-from .target import compile_step
+from .cards import compile_step
 
 ARCHITECTURE = LlamaArchitecture(
     vocab_size=128256,
@@ -66,17 +66,17 @@ class _MixedPrecision(_ShapesOnly):
         return super().loss(jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), params), variables, batch, key)
 
 
-def compiled_step(device: Any, contender: str, lora_rank: int) -> Any:
+def compiled_step(mesh: jax.sharding.Mesh, contender: str, lora_rank: int) -> Any:
     sizes = {"batch_size": BATCH_SIZE, "sequence_length": SEQUENCE_LENGTH, "lora_rank": lora_rank}
     is_plain = contender == MIXED_PRECISION
     config = load_config("finetune_llama", policy="none" if is_plain else contender, remat=True, **sizes)
     task, devices = (_MixedPrecision if is_plain else _ShapesOnly)(config), Devices(config, jax.devices()[:1])
     batch = {"tokens": jax.ShapeDtypeStruct((1, BATCH_SIZE, SEQUENCE_LENGTH + 1), jnp.int32)}
-    return compile_step(device, Steps(task, devices).train_step, abstract_state(task, devices), batch)
+    return compile_step(mesh, Steps(task, devices).train_step, abstract_state(task, devices), batch)
 
 
-def memory(device: Any, contender: str, lora_rank: int) -> dict[str, Any]:
-    sizes = compiled_step(device, contender, lora_rank).memory_analysis()
+def memory(mesh: jax.sharding.Mesh, contender: str, lora_rank: int) -> dict[str, Any]:
+    sizes = compiled_step(mesh, contender, lora_rank).memory_analysis()
     state = sizes.argument_size_in_bytes
     # A result that doesn't reuse its argument's memory counts as a temporary.
     temporaries = sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
