@@ -284,6 +284,7 @@ def test_training_that_stalls_or_diverges_fails(last, monkeypatch):
 
 
 def test_the_check_starts_from_a_checkout_without_the_drivers_dependencies():
-    absent = ["clu", "fsspec", "matplotlib", "ml_collections", "PIL", "qwix", "tensorflow_datasets", "scaled_training.experiments"]
+    absent = ["clu", "fsspec", "matplotlib", "ml_collections", "PIL", "qwix", "tensorflow_datasets"]
+    absent.append("scaled_training.experiments")  # the name that only an install gives
     code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import experiments.benchmarks.__main__"
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True, timeout=120)

@@ -14,6 +14,9 @@ from .roofline import Rates
 
 # Tuning would run kernels. Every other flag has its default, so the program is the one that a user gets.
 _OPTIONS: Any = {"xla_gpu_autotune_level": 0}
+# A card's share of q, k and v is small enough for XLA to merge their matmuls, into one that Triton can't tile. A real
+# card then falls back on cuBLAS, which an absent one can't.
+_SHARDED_OPTIONS: Any = {**_OPTIONS, "xla_gpu_dot_merger_threshold_mb": 0}
 _LEAST_SHARDED_ROWS = 1024  # a weight has at least these, and a stack of vectors fewer
 
 
@@ -126,4 +129,5 @@ def compile_step(mesh: jax.sharding.Mesh, step: Callable[..., Any], state: Any, 
 
     state, batch = jax.tree.map(by_rows, state), jax.tree.map(lambda x: split(x, 0), batch)
     kept = jax.tree.map(lambda x: x.sharding, state)
-    return jax.jit(step, donate_argnums=0, out_shardings=(kept, None)).lower(state, batch).compile(_OPTIONS)
+    lowered = jax.jit(step, donate_argnums=0, out_shardings=(kept, None)).lower(state, batch)
+    return lowered.compile(_OPTIONS if mesh.size == 1 else _SHARDED_OPTIONS)
