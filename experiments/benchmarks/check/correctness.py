@@ -112,7 +112,9 @@ def long_sums_are_whole(policy: st.Policy) -> Result:
         a, limit = np.ones((2, 1 << 23), np.float32), 0.05
         b = a.T
     else:
-        values = np.random.default_rng(0).choice(np.array([1, 1.5], np.float32), (2, 128, 1 << 14))  # every format holds these
+        values = np.random.default_rng(0).choice(
+            np.array([1, 1.5], np.float32), (2, 128, 1 << 14)
+        )  # every format holds these
         a, b, limit = values[0], values[1].T, 1e-3
     error = _error(_matmul(policy, a, b), a.astype(np.float64) @ b)
     return Result(error < limit, f"sums of {len(b):,} terms are off by {error:.2g}; the limit is {limit}")
