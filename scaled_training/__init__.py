@@ -9,7 +9,7 @@ from .core.sharding import shardings
 from .core.storage import as_scaled_array, dynamic_rescale, dynamic_rescale_grad
 from .core.tracing.markers import policy_scope
 from .reporting import plan, report
-from .restoring import restore
+from .saving import restore
 from .train_state import TrainState
 from .transform.autoscale import autoscale, grad, value_and_grad
 from .transform.registry import register_rule

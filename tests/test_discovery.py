@@ -1,7 +1,5 @@
 """A transform that is given no policy finds it."""
 
-import gc
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -44,13 +42,6 @@ def ours(model):
 
 def stock(tx):
     return lambda model: nnx.Optimizer(model, st.optim.dynamic_rescale(tx, "fp8"), wrt=nnx.Param)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def forget_optimizers():
-    yield
-    jax.clear_caches()
-    gc.collect()
 
 
 @pytest.mark.parametrize("transform", [st.autoscale, st.grad, st.value_and_grad])

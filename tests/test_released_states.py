@@ -91,3 +91,14 @@ def test_each_form_opens_whole(archive, name):
     if name == "2/optax-fp8":
         got, want = (jax.jit(tx.update)(GRADS, each)[0] for each in (opened[0], pickled))
         assert_same_bits(got, want)
+
+
+@pytest.mark.parametrize("name", ["state-fp16", "state-fp8_minimal", "optax-fp8"])
+def test_moments_that_must_now_be_wide_keep_their_values(archive, name):
+    kind, policy = name.split("-")
+    tx = st.optim.dynamic_rescale(optax.adam(1e-2)._replace(update=None), policy)  # It can't be traced.
+    create = tx.init if kind == "optax" else lambda params: st.TrainState.create(apply_fn=None, params=params, tx=tx)
+    state = serialization.from_bytes(jax.eval_shape(create, PARAMS), (archive / f"2/{name}.msgpack").read_bytes())
+    assert getattr(state, "opt_state", state).inner_state[0].nu["kernel"].data.dtype == np.float32
+    with np.load(archive / f"2/{name}.npz") as saved:
+        assert_same_bits(st.tree.leaves(state), list(saved.values()))

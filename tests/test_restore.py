@@ -70,6 +70,16 @@ def test_parameters_take_the_targets_shardings_and_stay_frozen(float32):
     assert_same_bits(restored["value"]["weights"].parts(), want.parts())
 
 
+def test_an_abstract_target_is_placed_on_the_current_mesh(float32):
+    def create():
+        return st.as_scaled_array({"value": {"weights": jnp.zeros((64, 40), out_sharding=P("x"))}})
+
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), (AxisType.Explicit,))):
+        weights = st.restore(float32[0], {"params": jax.eval_shape(create)})["params"]["value"]["weights"]
+    assert weights.data.addressable_data(0).shape == (16, 40)
+    assert l2_error(weights, float32[1].params["value"]["weights"]) < 3e-4
+
+
 ODD = st.Policy(params=st.Format("int4", (2, 24)), first_moment="bfloat16", second_moment=st.Format("e4m3", 24))
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .formats import Format
-from .numerics.blocks import block_count
+from .numerics.blocks import block_counts
 from .policy import Policy
 
 
@@ -48,8 +48,7 @@ class Layout(NamedTuple):
 
     def block_counts(self, data: Any) -> tuple[int, ...]:
         """The shape of the blocks' scales."""
-        shape, block = self.shape(data), self.format(data).block
-        return (*shape[: -len(block)], *map(block_count, shape[-len(block) :], block))
+        return block_counts(self.shape(data), self.format(data).block)
 
     @property
     def has_outer_scale(self) -> bool:

@@ -6,16 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import nnx, serialization
+from flax import nnx
 
 from . import storage
 from .formats import Format
-from .layout import Layout
 from .numerics.folding import Fold
 from .policy import Policy
-from .scaled_array import ScaledArray, is_narrow, widened, widens_exactly
+from .scaled_array import ScaledArray, is_narrow, widened
 from .xla.mesh import shard_like
 
 POLICY_TAG = "scaled_training_policy"  # in the metadata of a moment's NNX variables, which outlasts `nnx.split`
@@ -121,21 +119,3 @@ def asarray(tree: Any) -> Any:
         return x.like_parameter(x.__jax_array__()) if is_moment(x) else widened(x)
 
     return jax.tree.map(read, tree, is_leaf=is_narrow)
-
-
-def _restore(target: Moment, state: Any) -> Moment:
-    """Earlier releases saved one with its policy's own format, or for a 16-bit parameter as a plain array."""
-    if not isinstance(state, dict):
-        return target.holding(jnp.asarray(state))
-    format, data = target.format, state["data"]
-    if not widens_exactly(data.dtype, target.data.dtype):
-        raise ValueError(
-            f"The saved value at {serialization.current_path()} has {data.dtype} data, and the target is {format}. "
-            "Restore into a state made with the policy that it was saved under."
-        )
-    block_size = (format.block_size or _BLOCK_SIZE) if np.ndim(state["scale"]) else None
-    saved = Format(format.dtype if format.bits == 4 else data.dtype, block_size, signed=format.signed)
-    return target.holding(ScaledArray.of(Layout.of(saved, target.shape), **state))
-
-
-serialization.register_serialization_state(Moment, lambda x: x.unfolded().parts(), _restore)

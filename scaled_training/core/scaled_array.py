@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import serialization
 
 from .formats import Format
 from .guard import adopted, guard_for
@@ -259,29 +258,3 @@ for _name in ("neg", "pos", "abs", "lt", "le", "gt", "ge", "eq", "ne", "getitem"
     setattr(ScaledArray, f"__{_name}__", _widening(getattr(operator, _name)))
 for _type in (float, int, bool):
     setattr(ScaledArray, f"__{_type.__name__}__", _widening(_type))
-
-
-def widens_exactly(saved: Any, target: Any) -> bool:
-    """Whether every value of one type of data is a value of the other."""
-    is_float = jnp.issubdtype(saved, jnp.floating)
-    return saved == target or (is_float and (target == jnp.float32 or (target == jnp.float16 and saved.itemsize == 1)))
-
-
-def _restore(target: ScaledArray, state: Any) -> ScaledArray:
-    if not isinstance(state, dict) or not {"data", "scale"} <= set(state):
-        raise ValueError(
-            f"The saved value at {serialization.current_path()} is a plain array, and the target is a ScaledArray. "
-            "Restore into st.asarray(target), then convert."
-        )
-    dtype, scale_shape = state["data"].dtype, np.shape(state["scale"])
-    is_same_kind = set(state) == set(target.parts()) and scale_shape == np.shape(target.raw_scale)
-    if not (is_same_kind and widens_exactly(dtype, target.data.dtype)):
-        raise ValueError(
-            f"The saved value at {serialization.current_path()} has {dtype} data and a scale of shape {scale_shape}, "
-            f"and the target is {target.format}. Restore into a state made with the policy that it was saved under."
-        )
-    data = state["data"] if dtype == target.data.dtype else state["data"].astype(target.data.dtype)
-    return ScaledArray.of(target.layout, **{**state, "data": data})
-
-
-serialization.register_serialization_state(ScaledArray, ScaledArray.parts, _restore)

@@ -14,6 +14,11 @@ def block_count(length: int, block_size: int) -> int:
     return -(-length // block_size)
 
 
+def block_counts(shape: tuple[int, ...], block: Sequence[int]) -> tuple[int, ...]:
+    """The shape of the scales, for blocks over the last axes."""
+    return (*shape[: -len(block)], *map(block_count, shape[-len(block) :], block))
+
+
 def split_blocks(x: jax.Array, block_size: int, axis: int = -1) -> jax.Array:
     """Replaces `axis` by two: the blocks, and their entries. Pads the last block with zeros."""
     axis %= x.ndim

@@ -13,21 +13,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from .core.formats import Format
-from .core.layout import Layout, read_scale_key
-from .core.numerics.blocks import block_count
-from .core.numerics.folding import Fold
-from .core.scaled_array import ScaledArray, is_narrow
-from .core.sharding import fitting
-from .optim.moments import second_moment_fields
+from ..core.formats import Format
+from ..core.layout import Layout, read_scale_key
+from ..core.numerics.blocks import block_count, block_counts
+from ..core.numerics.folding import Fold
+from ..core.scaled_array import ScaledArray
+from ..core.sharding import fitting
+from .inference import inferred_format
 
 Name = tuple[str, ...]
 
 _WRAPPER = "(dynamic_rescale)"
-_PRESET_BLOCKS = ((32,), (16,), (128,), (16, 16), (128, 128))
 
 
 def names_of(paths: Sequence[Name]) -> list[Name]:
@@ -81,11 +79,7 @@ class Saved:
 def _part_shapes(format: Format, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
     """Those of the data, the scale and any outer scale."""
     data = (*shape[:-1], block_count(shape[-1], 2)) if format.bits == 4 else shape
-    return [data, _block_counts(shape, format.block) if format.block else (), ()]
-
-
-def _block_counts(shape: tuple[int, ...], block: Sequence[int]) -> tuple[int, ...]:
-    return (*shape[: -len(block)], *map(block_count, shape[-len(block) :], block))
+    return [data, block_counts(shape, format.block) if format.block else (), ()]
 
 
 class Checkpoint:
@@ -186,29 +180,8 @@ def _has_shape(saved: Saved, target: Any) -> bool:
 
 
 def _saved_format(parts: Mapping[str, _Leaf], scale_key: str, target: Any) -> Format:
-    data, scale_type = parts["data"], "e4m3" if "outer_scale" in parts else None
-    if scale_key != "scale" or "guard" in parts:
-        block_size, grid, signed = read_scale_key(scale_key)
-        return Format(grid or data.dtype, block_size, scale=scale_type, signed=signed)
-
-    # An earlier release saved it. Where the parts don't tell, it is taken to be as the target is, or as presets are.
-    like = target.format if is_narrow(target) else None
-    is_second_moment = _is_second_moment(data.path)
-    if data.dtype != np.uint8:
-        dtype = data.dtype
-    elif like is not None and like.bits == 4:
-        dtype = like.dtype
-    else:
-        dtype = "log4" if is_second_moment else "e2m1"
-    block: tuple[int, ...] = ()
-    if parts["scale"].dtype != jnp.float32:
-        blocks = [like.block, *_PRESET_BLOCKS] if like is not None and like.block else _PRESET_BLOCKS
-        fits = (block for block in blocks if _block_counts(np.shape(target), block) == parts["scale"].shape)
-        block = next(fits, blocks[0])  # If none fits, the check of the shapes says so.
-    return Format(dtype, block[0] if len(block) == 1 else block or None, scale=scale_type, signed=not is_second_moment)
-
-
-def _is_second_moment(path: Name) -> bool:
-    """Whether it lies in such a field of a state that `dynamic_rescale` wraps."""
-    below = path[path.index("inner_state") :] if "inner_state" in path else ()
-    return not second_moment_fields().isdisjoint(below)
+    if scale_key == "scale" and "guard" not in parts:  # as earlier releases saved it
+        return inferred_format(parts, parts["data"].path, target)
+    block_size, grid, signed = read_scale_key(scale_key)
+    scale = "e4m3" if "outer_scale" in parts else None
+    return Format(grid or parts["data"].dtype, block_size, scale=scale, signed=signed)

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .core import storage
-from .core.guard import is_key
-from .core.moment import is_moment
-from .core.scaled_array import is_narrow, is_scaled
-from .core.sharding import fitting
-from .saved import Checkpoint, Saved, names_of
+from ..core import storage
+from ..core.guard import is_key
+from ..core.moment import is_moment
+from ..core.scaled_array import is_narrow, is_scaled
+from ..core.sharding import fitting
+from .orbax_tensors import Checkpoint, Saved, names_of
 
 
 def restore(path: str | os.PathLike[str], target: Any) -> Any:
@@ -40,11 +40,11 @@ def restore(path: str | os.PathLike[str], target: Any) -> Any:
 
     # Each read has a fixed cost, so those that take no more memory than their results are made together.
     alike = [name for name in saved if _is_alike(saved[name], tensors[name])]
-    for names in [alike, *([name] for name in saved.keys() - alike)]:
+    for names in [alike, *([name] for name in sorted(saved.keys() - alike))]:  # in one order on every host
         values = checkpoint.read([(saved[name], _sharding(tensors[name])) for name in names])
         for name, value in zip(names, values, strict=True):
             leaves[name] = jax.block_until_ready(_held_like(value, tensors[name]))
-    for name in tensors.keys() - saved.keys():  # the counters that `dynamic_rescale` adds
+    for name in sorted(tensors.keys() - saved.keys()):  # the counters that `dynamic_rescale` adds
         leaves[name] = _held_like(np.int32(0), tensors[name])
     return jax.tree.unflatten(treedef, leaves.values())
 
@@ -58,7 +58,11 @@ def _is_alike(saved: Saved, target: Any) -> bool:
 def _sharding(target: Any) -> Any:
     """Where a tensor's data is to go. None leaves that to the first computation that reads it, as for a new array."""
     data = jax.tree.leaves(target.data)[0] if is_narrow(target) else target
-    return getattr(data, "sharding", None) if getattr(data, "committed", True) else None
+    sharding = getattr(data, "sharding", None) if getattr(data, "committed", True) else None
+    if isinstance(sharding, jax.NamedSharding) and isinstance(sharding.mesh, jax.sharding.AbstractMesh):
+        mesh = jax.sharding.get_mesh()  # `eval_shape` knows the mesh's axes, but not its devices
+        return None if mesh.empty else sharding.update(mesh=mesh)
+    return sharding
 
 
 def _held_like(value: Any, target: Any) -> Any:
