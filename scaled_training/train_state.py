@@ -12,7 +12,8 @@ from flax import struct
 from .core.policy import Policy, PolicyLike
 from .core.storage import register_state
 from .optim.freezing import freeze
-from .optim.initialize import counter_like, frozen_paths, store_params
+from .optim.initialize import counter_like
+from .optim.parameters import frozen_paths, store_params
 from .optim.stepping import take_step, wrap_optimizer
 
 

@@ -15,8 +15,8 @@ import scaled_training as st
 from scaled_training.core.guard import is_key
 from scaled_training.core.paths import path_of
 from scaled_training.core.scaled_array import is_scaled
-from scaled_training.optim.initialize import frozen_paths, store_params
 from scaled_training.optim.owners import shardings_like
+from scaled_training.optim.parameters import frozen_paths, store_params
 
 from ..errors import UserError
 from ..tasks.task import PyTree, Task

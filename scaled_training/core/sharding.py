@@ -78,3 +78,13 @@ def mesh_sharding(x: Any) -> NamedSharding | None:
     if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array):
         return None
     return x.sharding if isinstance(x.sharding, NamedSharding) else None
+
+
+def any_mesh_sharding(tree: Any) -> NamedSharding | None:
+    return next(filter(None, map(mesh_sharding, jax.tree.leaves(tree))), None)
+
+
+def replicated_like(tree: Any, scalar: jax.Array) -> jax.Array:
+    """The scalar, on each device of the mesh that the tree is on, if any."""
+    sharding = any_mesh_sharding(tree)
+    return scalar if sharding is None else jax.device_put(scalar, NamedSharding(sharding.mesh, jax.P()))

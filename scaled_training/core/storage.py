@@ -12,7 +12,7 @@ from flax import nnx
 from .formats import Format
 from .layout import Layout
 from .numerics import noise, rounding, scaling
-from .scaled_array import ScaledArray, is_scaled, widened
+from .scaled_array import ScaledArray, is_scaled, widened, widened_cheaply
 from .sharding import leaf_sharding, mesh_sharding
 from .tracing import markers
 from .xla import scheduling
@@ -135,6 +135,19 @@ def as_scaled_array(tree: Any, dtype: Any = jnp.float16, *, block_size: Any = No
 def asarray(tree: Any) -> Any:
     """The tree as `autoscale` shows it, with float32 for each `ScaledArray`. `st.asarray` also widens a `Moment`."""
     return jax.tree.map(widened, tree, is_leaf=is_scaled)
+
+
+def as_float32(tree: Any) -> Any:
+    """What an optimizer is given: float32 for `ScaledArray`s and for 16-bit arrays."""
+
+    def widen(x: Any) -> Any:
+        return x.astype(jnp.float32) if has_16_bits(x) else widened_cheaply(x)
+
+    return jax.tree.map(widen, tree, is_leaf=is_scaled)
+
+
+def has_16_bits(x: Any) -> bool:
+    return getattr(x, "dtype", None) in (jnp.bfloat16, jnp.float16)
 
 
 def dynamic_rescale(tree: Any) -> Any:

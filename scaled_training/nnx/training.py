@@ -13,7 +13,8 @@ from ..core.paths import Path, path_of
 from ..core.policy import PolicyLike
 from ..core.scaled_array import is_scaled
 from ..core.tracing import views
-from ..optim.initialize import counter_like, frozen_paths, narrowed, store_params
+from ..optim.initialize import counter_like
+from ..optim.parameters import frozen_paths, narrowed, store_params
 from ..optim.stepping import take_step, wrap_optimizer
 from ..train_state import BaseTrainState
 from .partitioning import as_variables, fit_metadata, is_variable
@@ -76,7 +77,7 @@ class Optimizer(nnx.Pytree):
     """`flax.nnx.Optimizer` in low precision. Creating it stores the model's parameters narrow, in place.
 
         optimizer = st.nnx.Optimizer(model, optax.adamw(1e-3), policy="fp8")
-        loss, grads = st.value_and_grad(loss_fn, policy=optimizer.policy)(model, batch)
+        loss, grads = st.value_and_grad(loss_fn)(model, batch)
         optimizer.update(model, grads)
 
     `frozen` takes patterns as in overrides, or an NNX filter. The parameters that match are stored once, in

@@ -1,6 +1,7 @@
 """Any Optax optimizer, computing in float32 and storing narrow."""
 
 from .moments import register_moments
-from .transform import DynamicRescaleState, apply_updates, dynamic_rescale
+from .transform import DynamicRescaleState, dynamic_rescale
+from .updates import apply_updates
 
 __all__ = ["DynamicRescaleState", "apply_updates", "dynamic_rescale", "register_moments"]

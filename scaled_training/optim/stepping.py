@@ -9,10 +9,12 @@ import optax
 
 from ..core.policy import DEFAULT_POLICY, Policy, PolicyLike
 from ..core.scaled_array import is_scaled
+from ..core.storage import as_float32
 from ..core.tracing import views
 from ..transform.discovery import policy_of_state
-from .initialize import as_float32, narrowed
-from .transform import DynamicRescale, add_updates, dynamic_rescale, store_state
+from .parameters import narrowed
+from .transform import DynamicRescale, dynamic_rescale, store_state
+from .updates import add_updates
 
 
 def wrap_optimizer(tx: optax.GradientTransformation, policy: PolicyLike | None, params: Any) -> DynamicRescale:

@@ -1,4 +1,4 @@
-"""The Optax transform that keeps any optimizer's moments narrow, and the update of narrow parameters."""
+"""The Optax transform that keeps any optimizer's moments narrow."""
 
 from __future__ import annotations
 
@@ -13,19 +13,20 @@ import optax
 from jax.dtypes import float0
 
 from ..core import storage
-from ..core.formats import Format
 from ..core.moment import is_moment
-from ..core.numerics import noise, rounding
+from ..core.numerics import noise
 from ..core.numerics.measuring import any_non_finite
 from ..core.paths import Path
 from ..core.policy import Policy, PolicyLike
 from ..core.scaled_array import is_scaled, widened_cheaply
+from ..core.storage import as_float32, has_16_bits
 from ..core.tracing.markers import policy_scope
 from ..core.xla import scheduling
 from ..transform import discovery
-from .initialize import as_float32, create_like, has_16_bits, init_narrow
+from .initialize import create_like, init_narrow
 from .inspection import looks_for_non_finite
 from .moments import Slot, map_state
+from .updates import to_stored_values
 
 
 @storage.register_state
@@ -127,31 +128,11 @@ def from_parts(init: Callable[[Any], Any], propose: Callable[..., Proposal], pol
                 "Small updates of 16-bit parameters are lost unless they are rounded stochastically, and that needs "
                 "the parameters. Call tx.update(grads, opt_state, params)."
             )
-        return _to_stored_values(proposal.updates, params, state.count), store_state(state, proposal)
+        return to_stored_values(proposal.updates, params, state.count), store_state(state, proposal)
 
     transformation = DynamicRescale(init, update)  # type: ignore[arg-type]
     transformation.policy, transformation.propose = policy, propose
     return transformation
-
-
-@policy_scope("fp32")
-def _to_stored_values(updates: Any, params: Any, step: jax.Array) -> Any:
-    """For each 16-bit parameter, the update that takes it to its stochastically rounded new value.
-
-    That update has the parameter's type, and adding it is exact unless it is larger than the parameter.
-    """
-    if not any(map(has_16_bits, jax.tree.leaves(params, is_leaf=is_scaled))):
-        return updates
-    seeds = noise.seeds(step, "updates")
-
-    def rounded(update: Any, param: Any) -> Any:
-        if update is None or not has_16_bits(param):
-            return update
-        old = jnp.asarray(param, jnp.float32)
-        new = rounding.round_stochastic(old + update, Format(param.dtype), noise.noise_bits(next(seeds), old.shape))
-        return jnp.where(update == 0, 0, new - old).astype(param.dtype)
-
-    return jax.tree.map(rounded, updates, params, is_leaf=lambda x: x is None)
 
 
 def _read(_: Slot, leaf: Any) -> Any:
@@ -202,34 +183,3 @@ def store_state(state: DynamicRescaleState, proposal: Proposal, after: Any = Non
 
 def _widen(tree: Any) -> Any:
     return jax.tree.map(widened_cheaply, tree, is_leaf=is_scaled)
-
-
-def apply_updates(params: Any, updates: Any, *, step: jax.typing.ArrayLike) -> Any:
-    """Adds updates to parameters. Scaled ones keep their format, and round stochastically so that no update is lost.
-
-    Args:
-      params: a tree of `ScaledArray`s and plain arrays.
-      updates: a tree of the same shape.
-      step: seeds the rounding, so it must differ from one call to the next.
-    """
-    return add_updates(params, updates, step, skip=False)[0]
-
-
-@policy_scope("fp32")
-def add_updates(params: Any, updates: Any, step: jax.typing.ArrayLike, skip: Any) -> tuple[Any, Any]:
-    """Returns the new parameters, and the last large one. Large ones take turns, to share one float32 buffer."""
-    seeds, last, last_large = noise.seeds(step, "params"), None, None
-
-    def add(param: Any, update: Any) -> Any:
-        nonlocal last, last_large
-        if param is None or update is None or (is_scaled(param) and param.frozen):
-            return param
-        if not storage.is_float(param):
-            return optax.apply_updates(param, update)
-        new, seed = widened_cheaply(param) + widened_cheaply(update), storage.in_turn(next(seeds), last)
-        is_large = param.size > scheduling.LARGE
-        last = storage.store(storage.after_storing(new, last_large) if is_large else new, param, seed, skip)
-        last_large = last if is_large else last_large
-        return last
-
-    return jax.tree.map(add, params, updates, is_leaf=lambda x: x is None or is_scaled(x)), last_large
