@@ -23,7 +23,8 @@ class Format:
 
     Args:
       dtype: `"float32"`, `"bfloat16"`, `"float16"`, `"e4m3"`, `"e5m2"`, `"e2m1"`, `"int8"` or `"int4"`, or JAX's type
-        for one of these; or `"log4"`, for tensors that are never negative. The last four need blocks.
+        for one of these; or `"log4"`, for tensors that are never negative. The last four are stored in blocks only.
+        Without blocks, `"int8"` is for a policy's operands, which have a scale for each row.
       block_size: entries of the last axis for each scale, or `(rows, columns)` of the last two. None is one scale.
       scale: None for powers of two. `"e4m3"` gives each block an E4M3 scale, under a float32 one for the tensor.
       signed: whether entries may be negative. If not, float16 and FP8 use the sign bit to double their exponents.
@@ -83,6 +84,15 @@ class Format:
             return 1.0
         return 2.0 ** math.floor(math.log2(self.largest / self.grid.smallest_normal))
 
+    @property
+    def is_integer_rows(self) -> bool:
+        """Whether this is int8 without blocks, which only a matmul's operands can be."""
+        return not (self.block or self.grid.has_nan)
+
+    def check_storable(self) -> None:
+        if self.is_integer_rows:
+            raise ValueError("Stored data needs a block_size to have the type 'int8', as in st.Format('int8', 32).")
+
     def for_rank(self, ndim: int) -> Format:
         """The format for a tensor with this many axes. A scalar has no blocks, so its type must do without."""
         if ndim >= len(self.block):
@@ -108,7 +118,7 @@ def _checked_grid(dtype: Any, has_blocks: bool) -> Grid:
         grid = GRIDS.get(np.dtype(_BY_NAME.get(dtype, dtype)))
     except TypeError:
         grid = None
-    if grid is None or not (has_blocks or grid.has_nan):
+    if grid is None or not (has_blocks or grid.has_nan or grid.name == "int8"):
         alone, blocked = (", ".join(g.name for g in GRIDS.values() if g.has_nan == kind) for kind in (True, False))
         problem = "can't have the type" if grid is None else "needs a block_size to have the type"
         raise ValueError(f"Scaled data {problem} {dtype!r}. Use one of: {alone}; or with blocks, {blocked}.")
@@ -132,3 +142,4 @@ BFLOAT16 = Format(jnp.bfloat16)
 FLOAT16 = Format(jnp.float16)
 E4M3 = Format("e4m3")
 E5M2 = Format("e5m2")
+INT8 = Format("int8")

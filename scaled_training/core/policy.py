@@ -7,11 +7,12 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
-from .formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, Format
+from .formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, INT8, Format
 from .paths import Path, check_patterns, matches
 
 _FORMAT_FIELDS = ("activations", "operands", "gradient_operands", "params", "first_moment", "second_moment")
 _OPTIONAL_FIELDS = ("weight_operands", "frozen", "hadamard_size", "stochastic_gradients")
+_INT8_BLOCKS = Format("int8", 32)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -22,15 +23,18 @@ class Policy:
 
     Attributes:
       activations: values between operations, and results.
-      operands: what matmuls and convolutions multiply. Blocks run along the contraction.
+      operands: what matmuls and convolutions multiply. Blocks run along the contraction. In 8 bits without blocks, each
+        row of an activation has its own scale.
       gradient_operands: the same, for an operand that is a gradient.
       params: the stored parameters.
       first_moment: optimizer state that averages gradients.
       second_moment: optimizer state that averages their squares.
       overrides: `(pattern, policy)` pairs for layers or parameters; the last one that matches wins.
       weight_operands: if not None, the format of an operand that is a parameter.
-      frozen: parameters that aren't trained. None is E4M3 if operands have 8 bits or fewer, and otherwise `params`.
-      hadamard_size: if not 0, a weight gradient's operands are first mixed in groups of this many, to spread outliers.
+      frozen: parameters that aren't trained. None is `params`, but beside operands of 8 bits or fewer it is E4M3, or
+        beside int8 ones, int8 in blocks of 32.
+      hadamard_size: if not 0, terms are mixed in groups of this many before rounding, to spread outliers: in the
+        forward product for int8 operands, and in the weight's gradient for operands in blocks.
       stochastic_gradients: whether gradient operands in blocks round stochastically.
     """
 
@@ -64,6 +68,8 @@ class Policy:
         for field in {*_FORMAT_FIELDS, "weight_operands", "frozen"} - {"second_moment"}:
             if getattr(self, field) is not None and not getattr(self, field).signed:
                 raise ValueError(f"{field} can't be {getattr(self, field)!r}, which has no negative values.")
+        for field in ("params", "first_moment", "second_moment", "frozen"):
+            getattr(self, field).check_storable()
         self._check_operands()
         object.__setattr__(self, "overrides", _checked_overrides(self.overrides))
 
@@ -72,7 +78,8 @@ class Policy:
         self.__post_init__(state.get("_derived_frozen"))  # a pickle of format 1 has no `frozen`
 
     def _derive_frozen(self) -> None:
-        derived = copy.copy(E4M3 if self.operands.bits <= 8 else self.params)  # known by its identity
+        eight_bits = _INT8_BLOCKS if self.operands == INT8 else E4M3
+        derived = copy.copy(eight_bits if self.operands.bits <= 8 else self.params)  # known by its identity
         object.__setattr__(self, "frozen", derived)
         object.__setattr__(self, "_derived_frozen", derived)
 
@@ -80,10 +87,11 @@ class Policy:
         first = self.operands
         for other in (first, self.gradient_operands, self.weight_operands or first):
             are_alike = first.block[-1:] == other.block[-1:] and first.scale == other.scale
+            are_alike &= INT8 not in (first, other)
             if first != other and not (max(first.bits, other.bits) <= 8 and are_alike):
                 raise ValueError(
                     f"A matmul can't multiply {first} by {other}. Give operands, gradient_operands and weight_operands "
-                    "the same format, or formats of at most 8 bits with the same block size and kind of scale."
+                    "the same format, or floats of at most 8 bits with the same block size and kind of scale."
                 )
             if other.block and (other.grid.name not in ("e4m3", "e5m2", "e2m1") or other.block[-1] < 2):
                 raise ValueError(
@@ -92,8 +100,10 @@ class Policy:
         size = self.hadamard_size
         if not isinstance(size, int) or size < 0 or size & (size - 1):
             raise ValueError(f"hadamard_size must be a power of two, or 0 for no transform; got {size!r}.")
-        if (size or self.stochastic_gradients) and not first.block:
-            raise ValueError(f"hadamard_size and stochastic_gradients need operands in blocks, not {first}.")
+        if size and not (first.block or first == INT8):
+            raise ValueError(f"hadamard_size needs operands in blocks, or in int8, not {first}.")
+        if self.stochastic_gradients and not first.block:
+            raise ValueError(f"stochastic_gradients needs operands in blocks, not {first}.")
 
     @classmethod
     def of(cls, policy: PolicyLike) -> Policy:
@@ -191,9 +201,10 @@ _PRESETS = {
     "bf16": _uniform(BFLOAT16),
     "fp16": _uniform(FLOAT16),
     "fp8": _FP8,
+    "int8": dataclasses.replace(_FP8, operands=INT8, gradient_operands=INT8, hadamard_size=32),
     "mxfp8": _in_blocks(_MX),
     "fp8_compact": _COMPACT,
-    "fp8_minimal": dataclasses.replace(_COMPACT, params=Format("int8", 32)),
+    "fp8_minimal": dataclasses.replace(_COMPACT, params=_INT8_BLOCKS),
     "fp8_blockwise": _in_blocks(Format("e4m3", 128), weight_operands=Format("e4m3", (128, 128))),
     "mxfp4": _in_blocks(Format("e2m1", 32), **_FP4_RECIPE),
     "nvfp4": _in_blocks(

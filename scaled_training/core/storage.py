@@ -59,6 +59,7 @@ def zeros_like(x: jax.Array, format: Format) -> ScaledArray:
 
 def convert(x: Any, format: Format) -> Any:
     """One float leaf in `format`, rounded to nearest and sharded as it was."""
+    format.check_storable()
     sharding = mesh_sharding(x)
     x = jnp.asarray(widened(x))
     if markers.inside_autoscale():

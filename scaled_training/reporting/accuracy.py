@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.formats import Format
+from ..core.formats import E4M3, Format
 from ..core.numerics.noise import noise_bits
 from ..core.xla.mesh import unsharded
 from ..transform.label import Labels
@@ -88,7 +88,7 @@ class Limits:
         narrow = [step for step in steps if rounded_to(step)]
         formats = [*(format for step in narrow for format in rounded_to(step)), *stored]
         casts = {x.dtype for step in steps for x in step.outputs if x.has_type(jnp.floating)}
-        bits = min([f.grid.mantissa_bits for f in formats] + [jnp.finfo(dtype).nmant for dtype in casts] + [23])
+        bits = min([*map(_precision, formats)] + [jnp.finfo(dtype).nmant for dtype in casts] + [23])
         one, most = next(limits for least, limits in _EXPLAINED.items() if bits >= least)
         has_kinks = any(map(_is_kink, labels.flow.steps))
         repeats = max([step.length for step in steps if isinstance(step, Scan)], default=1)
@@ -98,6 +98,11 @@ class Limits:
 
     def of_leaves(self, errors: Errors) -> np.ndarray:
         return np.maximum(2 * np.where(errors.is_gradient, self.gradient, self.forward), _LEAST_LEAF_LIMIT)
+
+
+def _precision(format: Format) -> int:
+    """Mantissa bits. Most entries of a row are far below its largest, and there an integer has about as many as FP8."""
+    return E4M3.grid.mantissa_bits if format.is_integer_rows else format.grid.mantissa_bits
 
 
 def _is_kink(step: Step) -> bool:

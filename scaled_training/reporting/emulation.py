@@ -27,7 +27,7 @@ from ..transform.emit.value import Value
 from ..transform.label import Labels
 from ..transform.observer import Observer
 from ..transform.plan import Plan
-from ..transform.plan.steps import Keep, Measure, Product, Purpose, Round
+from ..transform.plan.steps import Keep, Measure, Operand, Product, Purpose, Round
 from ..transform.program import Call, Node, Program, Step
 from ..transform.registry import Family, Trait
 from .naming import Layer, source_line
@@ -82,10 +82,11 @@ def _in_float32(op: Op[Any], values: Sequence[Value]) -> list[Any]:
     return op.bind(*arrays, **changes)
 
 
-def _rounded(x: Value, format: Format) -> Value:
-    if format.block:
+def _rounded(x: Value, operand: Operand) -> Value:
+    if operand.is_rounded_by_product:
         return x
-    scales = [] if format.ceiling is None else [scaling.measured_scale(x.float32, format)]
+    format = operand.format
+    scales = [] if format.ceiling is None else [scaling.measured_scale(x.float32, format, operand.row_axes)]
     return Value(scheduling.kept_rounded(scaling.quantize(x.float32, format, *scales)), tuple(scales))
 
 
@@ -93,9 +94,9 @@ def _as_planned(op: Op[Any], values: Sequence[Value], exact: jax.Array) -> Value
     """What a step that rounds gives."""
     step = op.step
     if isinstance(step, Round):
-        return _rounded(values[0], step.format)
+        return _rounded(values[0], Operand(step.format))
     in_float32 = dataclasses.replace(op, step=step.replace(outputs=[Node(jax.typeof(exact))]))
-    (result,) = multiply(in_float32, *map(_rounded, values, step.formats), *values[2:])
+    (result,) = multiply(in_float32, *map(_rounded, values, step.operands), *values[2:])
     return result
 
 

@@ -9,11 +9,12 @@ from .registry import Trait
 
 @dataclasses.dataclass(frozen=True)
 class FactorAxes:
-    """A convolution's spatial axes are none of these, and nor are the groups of a ragged product's weights."""
+    """A convolution's spatial axes are none of these. Only a ragged product's weights have `groups`."""
 
     contracted: tuple[int, ...]
     batch: tuple[int, ...]
     free: tuple[int, ...]
+    groups: tuple[int, ...] = ()
 
 
 def dimension_numbers(product: Step) -> Any:
@@ -32,7 +33,7 @@ def factor_axes(product: Step) -> list[FactorAxes]:
     for node, contracted, batch, groups in zip(product.factors, *numbers, ((), _groups(product)), strict=True):
         taken = (*contracted, *batch, *groups)
         free = tuple(axis for axis in range(len(node.shape)) if axis not in taken)
-        axes.append(FactorAxes(tuple(contracted), tuple(batch), free))
+        axes.append(FactorAxes(tuple(contracted), tuple(batch), free, groups))
     return axes
 
 

@@ -43,7 +43,12 @@ def forward_and_backward(policy, kind):
 
 @pytest.mark.parametrize("kind", ["matmul", "convolution"])
 def test_fp8_rounds_values_to_e4m3_and_gradients_to_e5m2(kind):
-    x, w, g = rounded(X, E4M3), rounded(W, E4M3), rounded(G, E5M2)
+    """Neither operand is known to be a weight here, so each has a scale for each row along the contraction."""
+
+    def by_rows(x, dtype):
+        return np.stack([rounded(row, dtype) for row in x])
+
+    x, w, g = by_rows(X, E4M3), by_rows(W.T, E4M3).T, by_rows(G, E5M2)
     assert worst_error(forward_and_backward("fp8", kind), (x @ w, g @ w.T, x.T @ g)) < 1e-6
 
 

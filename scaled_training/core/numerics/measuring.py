@@ -62,6 +62,12 @@ def measure(x: jax.Array, then: Callable[[jax.Array], jax.Array] | None = None) 
     return _largest(_magnitude_bits(x), lambda bits: _magnitude(bits) if then is None else then(_magnitude(bits)))
 
 
+@jax.jit(static_argnames="axes")
+def measure_rows(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """The largest finite magnitudes along these axes, which stay with a size of 1."""
+    return _magnitude(jnp.max(_magnitude_bits(x), axis=axes, keepdims=True, initial=0))
+
+
 def measure_blocks(x: jax.Array, block: Sequence[int], axes: Sequence[int], finite_only: bool = True) -> jax.Array:
     """Each block's largest magnitude. Unless `finite_only`, that is infinity or NaN where the block holds one."""
     bits = _magnitude_bits(x) if finite_only else _unsigned_bits(x)

@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from scipy.linalg import hadamard
 
 from ..formats import Format
 from ..xla import chips, scheduling
 from ..xla.mesh import explicit_spec, vary_like
 from . import noise, rounding, scaling
 from .blocks import block_count, repeat, spread_blocks
+from .matrices import free_axes, merged, padded, signed_hadamard
 
 _MXFP8, _NVFP4 = Format("e4m3", 32), Format("e2m1", 16, scale="e4m3")
 
@@ -93,24 +93,16 @@ def matmul(
 
 def _as_matrices(x: jax.Array, contracting: Sequence[int], batch: Sequence[int]) -> tuple[jax.Array, int]:
     """x as (batch, free, contraction) or, where that saves a transpose, (batch, contraction, free)."""
-    free = [axis for axis in range(x.ndim) if axis not in (*contracting, *batch)]
-    contraction_last = not contracting or not free or max(contracting) > max(free)
-    groups = (batch, free, contracting) if contraction_last else (batch, contracting, free)
-    x = x.transpose([axis for group in groups for axis in group]).reshape(
-        [math.prod(x.shape[axis] for axis in group) for group in groups]
-    )
-    return x, 2 if contraction_last else 1
-
-
-def _padded(x: jax.Array, axis: int, multiple: int) -> jax.Array:
-    return jnp.pad(x, [(0, -size % multiple if i == axis else 0) for i, size in enumerate(x.shape)])
+    free = free_axes(x, contracting, batch)
+    if not contracting or not free or max(contracting) > max(free):
+        return merged(x, batch, free, contracting), 2
+    return merged(x, batch, contracting, free), 1
 
 
 def _mix(x: jax.Array, axis: int, size: int) -> jax.Array:
     """An orthogonal map of each group along the axis. Done to both operands, it leaves their product as it was."""
-    signs = np.random.RandomState(0).choice([-1, 1], (size, 1))  # the same at every step, as in Transformer Engine
-    matrix = np.float32(signs * hadamard(size) / math.sqrt(size))
-    x = _padded(x, axis, size)
+    matrix = signed_hadamard(size) / np.float32(math.sqrt(size))
+    x = padded(x, axis, size)
     groups = x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :])
     spec = "bfgi,ij->bfgj" if axis == 2 else "bgif,ij->bgjf"
     return jnp.einsum(spec, groups, matrix, precision=lax.Precision.HIGHEST).reshape(x.shape)
@@ -167,5 +159,5 @@ def _packed(x: Blocks, format: Format, axis: int, kernel: Format) -> tuple[jax.A
     if not format.scale:
         scales = lax.bitcast_convert_type(scales, jnp.float8_e8m0fnu)
     dtype = format.dtype if format.bits == 8 else kernel.dtype
-    data = _padded(jnp.moveaxis(x.values, axis, 2), 2, size).astype(dtype)
+    data = padded(jnp.moveaxis(x.values, axis, 2), 2, size).astype(dtype)
     return data, jnp.moveaxis(scales, axis, 2)

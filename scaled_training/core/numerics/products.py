@@ -37,9 +37,8 @@ def matmul(
             return scheduling.finished(product(rounding.decode(a), rounding.decode(b), jnp.float32)).astype(dtype)
         if chips.cpu_multiplies_bfloat16():
             return product(a, b, dtype)
-        return scheduling.finished(product(a, b, jnp.float32, lax.DotAlgorithmPreset.F32_F32_F32)).astype(
-            dtype
-        )  # on exact copies
+        of_exact_copies = product(a, b, jnp.float32, lax.DotAlgorithmPreset.F32_F32_F32)
+        return scheduling.finished(of_exact_copies).astype(dtype)
 
     def on_accelerator(a: jax.Array, b: jax.Array) -> jax.Array:
         if a.dtype.itemsize == 1:
@@ -127,10 +126,8 @@ def _is_summed_last(x: jax.Array, contracting: Sequence[int]) -> bool:
 def convolve(product: Product, a: jax.Array, b: jax.Array, dtype: Any, numbers: Any, is_forward: bool) -> list[Any]:
     """The result's data, and any scale that it has beyond its operands'.
 
-    A convolution has one type for its operands and its result, or it runs in float32. bfloat16 holds 8-bit values.
+    A convolution has one type for its operands and its result, or it runs in float32.
     """
-    if a.dtype.itemsize == 1:
-        a, b = (rounding.decode(x).astype(jnp.bfloat16) for x in (a, b))
     if dtype != jnp.float16:
         return [product(a, b, dtype)]
     # Float16 data is below 2^16. To keep any sum of products there too, the operands give up range, a kernel first.

@@ -22,7 +22,7 @@ from ..layout import PLAIN, Layout
 from ..xla.scheduling import barrier
 from . import rounding
 from .blocks import spread_blocks
-from .measuring import measure, measure_blocks
+from .measuring import measure, measure_blocks, measure_rows
 from .noise import noise_bits
 from .rounding import EXPONENT_MASK, MANTISSA_BITS, bits_of, constant_bits, from_bits
 
@@ -45,8 +45,10 @@ def _scale_chooser(format: Format) -> Callable[[jax.Array], jax.Array]:
     return functools.partial(scale_for, format=format)
 
 
-def measured_scale(x: jax.Array, format: Format) -> jax.Array:
-    return barrier([measure(x, _scale_chooser(format))])[0]  # or each of its readers would compute it
+def measured_scale(x: jax.Array, format: Format, row_axes: tuple[int, ...] | None = None) -> jax.Array:
+    """The tensor's scale, or one for each row along these axes."""
+    scale = measure(x, _scale_chooser(format)) if row_axes is None else scale_for(measure_rows(x, row_axes), format)
+    return barrier([scale])[0]  # or each of its readers would compute it
 
 
 class Fitted(NamedTuple):
@@ -138,6 +140,24 @@ def quantize(x: jax.Array, format: Format, scale: jax.Array | None = None, may_e
         return lax.reduce_precision(rounding.saturate(x, format), 8, 7).astype(format.dtype)
     x = rounding.saturate(x, format) if may_exceed else x
     return rounding.cast(x, format) if format.bits == 8 else x.astype(format.dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("format", "axes"))
+def align(
+    data: jax.Array, scales: tuple[jax.Array, ...], format: Format, axes: tuple[int, ...]
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    """The same values under scales that are constant along these axes: the largest product of the given ones.
+
+    The other rows' data shrinks by a power of two, so it loses only what falls below the format's range.
+    """
+    exponents = [bits_of(scale) >> MANTISSA_BITS for scale in scales]
+    total = functools.reduce(jnp.add, exponents)
+    largest = jnp.max(total, axes, keepdims=True)
+    factor = from_bits(constant_bits(1.0) + (jnp.maximum(total - largest, -127) << MANTISSA_BITS))
+    # With no barrier, as `cast` has, so that a GPU does this while it transposes the operand.
+    shrunk = rounding.encode(rounding.round_nearest(rounding.decode(data) * factor, format), format)
+    shares = [(largest + index) // len(scales) for index in range(len(scales))]  # their product may not fit float32
+    return shrunk, tuple(from_bits(share << MANTISSA_BITS) for share in shares)
 
 
 def two_factors(*scales: jax.Array) -> tuple[jax.Array, ...]:

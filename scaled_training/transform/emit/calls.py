@@ -42,9 +42,10 @@ def _scan(op: Op[Scan], *values: Value) -> list[Value]:
 
 
 def _sliceable(stack: Value) -> Value:
-    """The stack as it is held, unless a block spans several slices."""
-    spans_slices = stack.layout.block_size and stack.data.ndim == len(stack.layout.format(stack.data).block)
-    return Value(stack.wide) if spans_slices else stack
+    """The stack as it is held, unless a block or a column's scale spans several slices."""
+    has_tall_blocks = stack.layout.block_size and stack.data.ndim == len(stack.layout.format(stack.data).block)
+    has_column_scales = any(scale.ndim and len(scale) != len(stack.data) for scale in stack.scales or ())
+    return Value(stack.wide) if has_tall_blocks or has_column_scales else stack
 
 
 def _while(op: Op[While], *values: Value) -> list[Value]:

@@ -1,4 +1,4 @@
-"""The rule for matmuls and convolutions. The plan has rounded their operands, unless those go in blocks."""
+"""The rule for matmuls and convolutions. The plan has rounded their operands, unless it rounds them itself."""
 
 import functools
 import math
@@ -7,11 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ...core.numerics import microscaling, products, scaling
+from ...core.formats import INT8
+from ...core.numerics import integers, microscaling, products, scaling
 from ...core.xla import scheduling
 from ..axes import dimension_numbers
 from ..plan.steps import Product
 from ..registry import Trait
+from . import rows
 from .op import Op
 from .value import Value
 
@@ -20,15 +22,22 @@ SIDES = ("lhs", "rhs")
 
 def multiply(op: Op[Product], a: Value, b: Value, *groups: Value) -> list[Value]:
     step, sizes = op.step, [group.data for group in groups]
-    for side, format, x in zip(SIDES, step.formats, (a, b), strict=True):
-        if not format.block_size:
-            op.observer.rounded(step, side, format, functools.partial(_as_rounded, x))
+    for side, operand, x in zip(SIDES, step.operands, (a, b), strict=True):
+        if not operand.is_rounded_by_product:
+            op.observer.rounded(step, side, operand.format, functools.partial(_as_rounded, x))
     if not step.is_narrow:
         options = {"precision": products.HIGHEST} if step.is_exact else {}
         return [Value(*op.bind(a.wide, b.wide, *sizes, **options))]
 
-    narrow_rule = _in_blocks if step.formats[0].block_size else _of_rounded_operands
-    result = narrow_rule(op, functools.partial(_product, op, sizes), *_just_in_time(step, a, b))
+    product, operands = functools.partial(_product, op, sizes), _just_in_time(step, a, b)
+    if step.formats[0].is_integer_rows:
+        result = _in_integers(op, sizes, *operands)
+    elif step.formats[0].block:
+        result = _in_blocks(op, product, *operands)
+    elif step.has(Trait.CONVOLVES):
+        result = _convolve(step, product, *operands)
+    else:
+        result = _matmul(op, product, operands)
     result = result.holding(_held_narrow(step, result.data))
     op.observer.multiplied(op, (a, b), sizes, result)
     if step.result.dtype != jnp.float32:
@@ -62,14 +71,36 @@ def _product(
     return result
 
 
-def _of_rounded_operands(op: Op[Product], product: products.Product, a: Value, b: Value) -> Value:
-    step, scales = op.step, [*(a.scales or ()), *(b.scales or ())]
+def _matmul(op: Op[Product], product: products.Product, operands: list[Value]) -> Value:
+    step = op.step
+    a, b = operands = rows.aligned(step, operands)
     dtype, numbers = step.result_format.dtype, dimension_numbers(step)
-    if step.has(Trait.CONVOLVES):
-        data, *shifts = products.convolve(product, a.data, b.data, dtype, numbers, not step.place.is_backward)
-        return Value(data, scaling.two_factors(*scales, *shifts))
     data = products.matmul(product, a.data, b.data, dtype, numbers, is_ragged=step.has(Trait.RAGGED))
-    return Value(data, scaling.two_factors(*scales))
+    return Value(data, rows.result_scales(op, operands, data))
+
+
+def _convolve(step: Product, product: products.Product, a: Value, b: Value) -> Value:
+    dtype = step.result_format.dtype
+    if step.formats[0].bits == 8:  # XLA has no form that mixes E4M3 with E5M2, and bfloat16 holds the values of both
+        return Value(product(a.wide.astype(jnp.bfloat16), b.wide.astype(jnp.bfloat16), dtype), ())
+    is_forward = not step.place.is_backward
+    data, *shifts = products.convolve(product, a.data, b.data, dtype, dimension_numbers(step), is_forward)
+    return Value(data, scaling.two_factors(*(a.scales or ()), *(b.scales or ()), *shifts))
+
+
+def _in_integers(op: Op[Product], sizes: list[Any], a: Value, b: Value) -> Value:
+    step, dtype = op.step, op.step.result_format.dtype
+
+    def on_rounded(side: int, x: jax.Array, rounded: integers.Rows) -> None:
+        op.observer.measured(step)
+        op.observer.rounded(step, SIDES[side], INT8, lambda: (x, rounded.data * rounded.scales, rounded.scales))
+
+    recipe = integers.Recipe(step.hadamard_size, step.balances, on_rounded)
+    if step.has(Trait.RAGGED):
+        numbers = op.params["ragged_dot_dimension_numbers"]
+        return Value(integers.ragged_matmul(a.float32, b.float32, sizes[0], numbers, recipe).astype(dtype), ())
+    result = step.origin.result_types[0].update(dtype=dtype)
+    return Value(op.permuted(integers.matmul(a.float32, b.float32, dimension_numbers(step), recipe, result)), ())
 
 
 def _in_blocks(op: Op[Product], product: products.Product, a: Value, b: Value) -> Value:

@@ -34,7 +34,7 @@ def rule_for(step: Step) -> Rule | None:
 
 def _measure(op: Op[Measure], x: Value) -> list[Value]:
     op.observer.measured(op.step)
-    return [Value(scaling.measured_scale(x.float32, op.step.format))]
+    return [Value(scaling.measured_scale(x.float32, op.step.format, op.step.row_axes))]
 
 
 def _round(op: Op[Round], x: Value, *measured: Value) -> list[Value]:

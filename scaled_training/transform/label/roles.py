@@ -18,6 +18,7 @@ class Role:
       chosen_by: "override" or "scope" if the user named the policy for this step, and otherwise empty.
       needs: a product's own, and those of its forward twin.
       weight: a product's factor that is its layer's weight.
+      weight_is_certain: whether that is known to hold no examples.
       gives_weight_gradient: whether it gives the gradient of a named or differentiated argument.
       sums_over_examples: whether that argument is its layer's weight.
     """
@@ -28,6 +29,7 @@ class Role:
     module: Path
     needs: frozenset[Need] = frozenset()
     weight: Node | None = None
+    weight_is_certain: bool = False
     gives_weight_gradient: bool = False
     sums_over_examples: bool = False
 
@@ -54,8 +56,12 @@ class Roles:
         return [self._of_backward_product(step, twin) for twin in twins] or [self._of_product(step)]
 
     def _of_product(self, product: Step) -> Role:
-        role = self._named_after(product, product)
-        return dataclasses.replace(role, needs=self._needs(product), weight=self._weights.factor_of(product))
+        return dataclasses.replace(
+            self._named_after(product, product),
+            needs=self._needs(product),
+            weight=self._weights.factor_of(product),
+            weight_is_certain=self._weights.has_certain_weight(product),
+        )
 
     def _of_backward_product(self, product: Step, twin: Twin) -> Role:
         is_for_weight = twin.operand is self._weights.factor_of(twin.step)
@@ -63,6 +69,7 @@ class Roles:
             self._named_after(product, twin.step),
             needs=self._needs(twin.step) | self._needs(product),
             weight=None if is_for_weight else self._weights.factor_of(product),
+            weight_is_certain=self._weights.has_certain_weight(twin.step),
             gives_weight_gradient=twin.operand in self._weights,
             sums_over_examples=is_for_weight,
         )

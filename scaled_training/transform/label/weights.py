@@ -47,6 +47,15 @@ class Weights:
         factors = [node for node in reversed(product.factors) if node in self]
         return max(factors, key=self._likeness, default=None)
 
+    def has_certain_weight(self, product: Step) -> bool:
+        """Whether `factor_of` can't be a batch: it is the one declared parameter, or else named and on the right."""
+        weight = self.factor_of(product)
+        if weight is None or weight in self._activations or not all(leaf.path for leaf in self.leaves(weight)):
+            return False
+        declared = [node for node in product.factors if any(leaf.is_parameter for leaf in self.leaves(node))]
+        is_the_parameter = declared == [weight] and all(leaf.is_parameter for leaf in self.leaves(weight))
+        return is_the_parameter or weight is product.factors[1]
+
     def module_of(self, product: Step) -> Path:
         """Attention multiplies what `attn/query` made by what `attn/key` made, so that product belongs to `attn`."""
         return self._modules.get(product, ())

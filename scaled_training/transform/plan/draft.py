@@ -19,16 +19,19 @@ class Held:
     Attributes:
       scale_axes: how many leading axes its scale is stacked along.
       is_measured: whether its scale fits it. A float16 convolution's result has room to spare, and is no operand yet.
+      row_axes: the axes that one scale spans, if it has a scale for each row. A product's result has none to tell.
     """
 
     format: Format
     scale_axes: int = 0
     is_measured: bool = True
+    row_axes: tuple[int, ...] | None = None
 
     @property
     def can_move(self) -> bool:
         """Whether primitives can take the data as it is."""
-        return self.format.signed and not self.format.block_size and not self.scale_axes
+        has_one_scale = not self.format.block_size and not self.scale_axes and self.row_axes is None
+        return self.format.signed and has_one_scale
 
     def sliced(self) -> Held:
         return dataclasses.replace(self, scale_axes=max(self.scale_axes - 1, 0))
@@ -66,21 +69,27 @@ class Draft:
         return stack
 
     def rounding(
-        self, node: Node, format: Format, served: Step, purpose: Purpose, result: Node | None = None
+        self, node: Node, held: Held, served: Step, purpose: Purpose, result: Node | None = None
     ) -> list[Step]:
-        """Steps whose last one gives the node in a format without blocks. Only a measured scale rounds."""
-        steps: list[Step] = []
+        """Steps whose last one gives the node as `held`, which has no blocks. Only a measured scale rounds."""
+        format, steps = held.format, list[Step]()
         if format.ceiling is not None:
-            scale = Node(jax.core.ShapedArray((), jnp.float32))
-            steps.append(serving(served, Measure, [node], [scale], format=format))
+            scale = Node(jax.core.ShapedArray(_scale_shape(node, held.row_axes), jnp.float32))
+            steps.append(serving(served, Measure, [node], [scale], format=format, row_axes=held.row_axes))
         result = result or Node(node.aval.update(dtype=jnp.dtype(jnp.float32)))
-        self.held[result] = Held(format)
+        self.held[result] = held
         inputs = [node, *(step.result for step in steps)]
         return [*steps, serving(served, Round, inputs, [result], format=format, purpose=purpose)]
 
     def bytes(self, node: Node) -> int:
         dtype = self.held[node].format.dtype if node in self.held else node.dtype
         return node.size * getattr(dtype, "itemsize", 0)
+
+
+def _scale_shape(node: Node, row_axes: tuple[int, ...] | None) -> tuple[int, ...]:
+    if row_axes is None:
+        return ()
+    return tuple(1 if axis in row_axes else size for axis, size in enumerate(node.shape))
 
 
 def serving(served: Step, kind: type[Step], inputs: list[Node], outputs: list[Node], **fields: object) -> Step:

@@ -5,12 +5,13 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
-from ...core.formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, Format
+from ...core.formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, INT8, Format
 from ...core.policy import Policy
-from ..axes import has_a_vector
+from ..axes import factor_axes, has_a_vector
 from ..label import Labels, Need, Role
 from ..program import Node, Step
 from ..registry import Trait
+from .rows import row_axes
 from .steps import Operand, Product
 
 
@@ -80,10 +81,16 @@ def _plan_product(step: Step, labels: Labels, role: Role) -> Product:
         least = remedies[0].least
         if formats[0].bits < (least or BFLOAT16).bits:
             formats, reason = [least or policy.activations] * 2, remedies[0].reason
+    if formats[0] == INT8 and not _has_integer_kernel(step):
+        formats, reason = [BFLOAT16] * 2, "has no int8 form"
 
     lhs, rhs = (
-        Operand(format, is_stochastic=policy.stochastic_gradients and node in labels.gradients)
-        for node, format in zip(step.factors, formats, strict=True)
+        Operand(
+            format,
+            row_axes(step, side, format, role, labels),
+            is_stochastic=policy.stochastic_gradients and step.factors[side] in labels.gradients,
+        )
+        for side, format in enumerate(formats)
     )
     is_wide = any(remedy.wide_result for remedy in remedies) or _is_written_wide(step, labels, role)
     return step.as_a(
@@ -97,8 +104,24 @@ def _plan_product(step: Step, labels: Labels, role: Role) -> Product:
         gives_scores=Need.SOFTMAX in role.needs and step not in labels.layers,
         gives_weight_gradient=role.gives_weight_gradient,
         early_operand=_early_operand(step, labels),
-        hadamard_size=policy.hadamard_size if role.sums_over_examples else 0,
+        aligned_operand=_aligned_operand(step, labels),
+        balances=step.place.is_backward and not (role.weight and role.weight_is_certain),
+        hadamard_size=policy.hadamard_size if _mixes_terms(step, lhs.format, role) else 0,
     )
+
+
+def _has_integer_kernel(step: Step) -> bool:
+    """A convolution has none, and nor has a ragged product that is more than one stack of matrices."""
+    if not step.has(Trait.RAGGED):
+        return not step.has(Trait.CONVOLVES)
+    lhs, rhs = factor_axes(step)
+    are_matrices = all(len(axes.free) == len(axes.contracted) == 1 and not axes.batch for axes in (lhs, rhs))
+    return are_matrices and len(step.inputs[2].shape) == 1
+
+
+def _mixes_terms(step: Step, format: Format, role: Role) -> bool:
+    """Where outliers cost most: features for integers, and examples for the blocks of 4-bit recipes."""
+    return not step.place.is_backward if format == INT8 else role.sums_over_examples
 
 
 def _formats_by_policy(step: Step, labels: Labels, role: Role) -> list[Format]:
@@ -129,6 +152,11 @@ def _result_format(step: Step, operands: Format, policy: Policy) -> Format:
         return FLOAT16 if step.has(Trait.CONVOLVES) else FLOAT32
     is_fine_enough = operands.bits <= 8 or BFLOAT16 in (operands, between_products(policy))
     return BFLOAT16 if is_fine_enough and not step.result.has_type(jnp.float16) else FLOAT32
+
+
+def _aligned_operand(step: Step, labels: Labels) -> int:
+    """The first gradient, as its format has the most range."""
+    return 0 if step.factors[0] in labels.gradients else 1
 
 
 def _early_operand(step: Step, labels: Labels) -> int:

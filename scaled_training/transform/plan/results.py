@@ -5,7 +5,7 @@ import enum
 
 import jax.numpy as jnp
 
-from ...core.formats import Format
+from ...core.formats import FLOAT32, Format
 from ...core.layout import PLAIN, Layout
 from ..label import Labels
 
@@ -76,5 +76,6 @@ def _as_version(labels: Labels, index: int, argument: int | None) -> Export:
 def _as_activation(labels: Labels, index: int) -> Export:
     node = labels.program.outputs[index]
     if node not in labels.stored and node in labels.derived and node.shape and node.has_type(jnp.float32):
-        return Export(Rounding.NEAREST, labels.policy.activations)
+        # Beside 8-bit operands, examples are kept apart. One narrow scale for the whole result would tie them again.
+        return Export(Rounding.NEAREST, FLOAT32 if labels.policy.operands.bits <= 8 else labels.policy.activations)
     return _as_stored(labels, index)

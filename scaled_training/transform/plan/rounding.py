@@ -11,6 +11,7 @@ from ..program import Call, Checkpoint, Node, Program, Scan, Step
 from ..registry import Family, Trait
 from .draft import Draft, Held
 from .formats import between_products, plan_product
+from .rows import has_row_scales
 from .steps import Custom, Move, Operand, Product, Purpose, Send, Store, Transfer, WithoutRule
 
 
@@ -63,7 +64,7 @@ class Rounder:
         if isinstance(step, Call):
             return [self._plan_call(step, role)]
         if self._is_rescale(step):
-            return self._draft.rounding(inputs[0], role.policy.activations, step, Purpose.ACTIVATION, step.result)
+            return self._draft.rounding(inputs[0], Held(role.policy.activations), step, Purpose.ACTIVATION, step.result)
         step = self._typed(step, traced, role)
         if step.outputs and step.result in self._labels.demands_on(step.result).streams:
             return self._plan_stream(step, role)
@@ -90,7 +91,8 @@ class Rounder:
         if step.origin.primitive is markers.store_p:
             return step.as_a(Store, format=labels.stored.get(step.result))
         if step.family is Family.COLLECTIVES and activations != FLOAT32 and self._can_send_narrow(step, traced):
-            return step.as_a(Send, format=activations)
+            is_activation = traced.inputs[0] not in labels.gradients and traced.inputs[0] not in labels.weights
+            return step.as_a(Send, format=between_products(role.policy) if is_activation else activations)
         if step.family is None and (step.has(Trait.UNSUPPORTED_PRODUCT) or labels.derived.intersection(traced.inputs)):
             return _without_rule(step)
         return step
@@ -105,20 +107,24 @@ class Rounder:
         rounded = [self._operand(*pair, page) for pair in zip(product.factors, product.operands, strict=True)]
         format = product.result_format
         if product.is_narrow and product.result.has_type(jnp.float32):
-            self._draft.held[product.result] = Held(format, is_measured=format.ceiling is None)
+            self._draft.held[product.result] = Held(
+                format, is_measured=format.ceiling is None, row_axes=() if has_row_scales(product) else None
+            )
             self._allow_copy(product.result, role)
         return product.replace(inputs=rounded + product.inputs[2:])
 
     def _operand(self, node: Node, operand: Operand, page: _Page) -> Node:
-        """Rounded in the program that made it, so outside any loop that only reads it. Blocks depend on the product."""
-        wanted = Held(operand.format)
-        if operand.format == FLOAT32 or operand.format.block_size or self._draft.held.get(node) == wanted:
+        """Rounded in the program that made it, so outside any loop that only reads it."""
+        wanted = Held(operand.format, row_axes=operand.row_axes)
+        is_typed_so = operand.format.ceiling is None and node.dtype == operand.format.dtype
+        is_ready = is_typed_so or self._draft.held.get(node) == Held(operand.format)
+        if is_ready or operand.format == FLOAT32 or operand.is_rounded_by_product:
             return node
         home = self._homes.get(node, page)
         if not home.is_open and (node, wanted, home) not in self._operands:
             home = page
         if (node, wanted, home) not in self._operands:
-            home.steps += self._draft.rounding(node, operand.format, home.current, Purpose.OPERAND)
+            home.steps += self._draft.rounding(node, wanted, home.current, Purpose.OPERAND)
             self._operands[node, wanted, home] = home.steps[-1].result
         return self._operands[node, wanted, home]
 
@@ -137,7 +143,7 @@ class Rounder:
         bears_bfloat16 = stream.is_tensor and stream in self._labels.gradients and not is_exact
         if bears_bfloat16 and between_products(role.policy) == BFLOAT16:
             unrounded = Node(stream.aval)
-            rounding = self._draft.rounding(unrounded, BFLOAT16, step, Purpose.ACTIVATION, stream)
+            rounding = self._draft.rounding(unrounded, Held(BFLOAT16), step, Purpose.ACTIVATION, stream)
             return [step.replace(outputs=[unrounded]), *rounding]
         if stream not in demands.plain_sums:
             self._allow_copy(stream, role)

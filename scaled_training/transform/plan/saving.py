@@ -9,7 +9,7 @@ from ...core.formats import Format
 from ..program import Node, Program, Scan, Step
 from .costs import Wait, cost_of_keeping, find_recomputable
 from .cut import minimum_cut
-from .draft import Draft, serving
+from .draft import Draft, Held, serving
 from .steps import Keep, Purpose, Round
 
 
@@ -55,7 +55,7 @@ class _Forward:
         """The node as it is kept. The forward pass goes on with the original, so it doesn't depend on the cut."""
         if node not in self._draft.copies:
             return node
-        steps += self._draft.rounding(node, self._draft.copies[node], served, Purpose.ACTIVATION)
+        steps += self._draft.rounding(node, Held(self._draft.copies[node]), served, Purpose.ACTIVATION)
         return steps[-1].result
 
     def recompute(self, wanted: Iterable[Node], known: dict[Node, Node]) -> list[Step]:
@@ -126,9 +126,13 @@ class _Saver:
         needed = [node for step in program.steps if step.place.is_backward for node in step.reads()]
         forward = [step for step in program.steps if not step.place.is_backward]
         self._draft = draft
+        self._known: dict[Node, Node] = {}  # forward values, as the backward pass has them
+        if in_backward:
+            # Operands are used as they are. A sharded weight is then gathered once, for both of its products.
+            self._known = {step.result: step.result for step in forward if _rounds_an_operand(step)}
+        needed = [node for node in needed if node not in self._known]
         self._before = _Forward(draft, forward, needed, carries=(), wait=Wait.BRIEFLY if in_backward else Wait.IN_PLACE)
         self._waiting: dict[Node, Node] = {}  # kept values that aren't behind a barrier yet
-        self._known: dict[Node, Node] = {}  # forward values, as the backward pass has them
         self.steps: list[Step] = []
         for step in program.steps:
             if step.place.is_backward:
@@ -164,3 +168,7 @@ class _Saver:
             self._waiting = {}
         self.steps += self._before.recompute(wanted, self._known)
         self.steps.append(step.reading(self._known))
+
+
+def _rounds_an_operand(step: Step) -> bool:
+    return isinstance(step, Round) and step.purpose is Purpose.OPERAND

@@ -9,10 +9,16 @@ from ..program import Node, Step
 
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """How a product's factor is rounded."""
+    """How a product's factor is rounded. One scale spans its `row_axes`, or if they are None, the whole tensor."""
 
     format: Format
+    row_axes: tuple[int, ...] | None = None
     is_stochastic: bool = False
+
+    @property
+    def is_rounded_by_product(self) -> bool:
+        """Blocks and integers depend on the product, so no `Round` step comes before it."""
+        return bool(self.format.block) or self.format.is_integer_rows
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -26,6 +32,8 @@ class Product(Step):
       gives_scores: whether it multiplies two activations for a softmax, as attention does.
       gives_weight_gradient: whether its result waits for the optimizer.
       early_operand: the one that is likely to be ready long before the other.
+      aligned_operand: the one whose data takes over any scales that vary along the contraction.
+      balances: whether an integer product first shares each term's size between its operands.
       hadamard_size: if not 0, how many terms are mixed before they are rounded.
     """
 
@@ -36,6 +44,8 @@ class Product(Step):
     gives_scores: bool
     gives_weight_gradient: bool
     early_operand: int
+    aligned_operand: int
+    balances: bool
     hadamard_size: int
 
     @property
@@ -49,9 +59,10 @@ class Product(Step):
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Measure(Step):
-    """From a tensor to the scale that fits it into a format."""
+    """From a tensor to the scale that fits it into a format, or to one for each row along `row_axes`."""
 
     format: Format
+    row_axes: tuple[int, ...] | None
 
 
 class Purpose(enum.Enum):

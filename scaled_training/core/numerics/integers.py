@@ -1,0 +1,194 @@
+"""Matmuls of int8 by int8, summed in int32, with a scale for each row of each operand.
+
+Integers are evenly spaced, so one large entry costs its whole row precision. Two exact rewritings of the product spread
+such entries out before rounding: a Hadamard transform of both operands, and balancing each term between the two.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..xla import scheduling
+from ..xla.mesh import explicit_spec
+from .matrices import free_axes, merged, padded, signed_hadamard
+
+LARGEST = 127
+# This many products of the largest integers still fit int32.
+LONGEST_SUM = 2**17
+# Its reciprocal is finite, and a scale of a 127th of it is a normal float32.
+_LEAST_MAXIMUM = np.float32(2.0**-118)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """int8 data with the contraction last, and a float32 scale for each row. It is NaN if the row wasn't finite."""
+
+    data: jax.Array
+    scales: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """
+    Attributes:
+      hadamard_size: if not 0, groups of this many terms are mixed. That spreads a feature that is large in every row.
+      balances: whether each term's size is shared between the operands. That suits a sum over examples, where one
+        example may be far larger than the rest, or be masked out by a gradient of zero.
+      on_rounded: is shown each operand's side, its values, and what they were rounded to.
+    """
+
+    hadamard_size: int
+    balances: bool
+    on_rounded: Callable[[int, jax.Array, Rows], None]
+
+
+def matmul(a: jax.Array, b: jax.Array, numbers: Any, recipe: Recipe, result: Any) -> jax.Array:
+    """`dot_general` of float32 operands. Its type is that of the abstract `result`."""
+
+    def multiply(*operands: jax.Array) -> jax.Array:
+        a, b = map(_as_rows, operands, *numbers)
+        if recipe.balances:
+            a, b = _balanced(a, b, _largest(a, 1), _largest(b, 1))
+        lhs, rhs = _rounded_operands(a, b, recipe)
+        product = _sums(lhs.data, rhs.data) * lhs.scales * _column_scales(rhs, a, recipe)
+        return product.astype(result.dtype).reshape(result.shape)
+
+    if any(axis is not None for x in (a, b) for axis in explicit_spec(x)):
+        # Merging sharded axes has no explicit-mode type, so the compiler lays out this one product.
+        return jax.sharding.auto_axes(multiply, out_sharding=result.sharding)(a, b)
+    return multiply(a, b)
+
+
+def ragged_matmul(a: jax.Array, b: jax.Array, sizes: jax.Array, numbers: Any, recipe: Recipe) -> jax.Array:
+    """`ragged_dot_general` with one contracted axis and no batch axes, as float32."""
+    contracting, _ = numbers.dot_dimension_numbers
+    (a_axis,), (b_axis,) = contracting
+    a = jnp.moveaxis(a, a_axis, -1)
+    if not numbers.rhs_group_dimensions:
+        return _sum_within_groups(a, jnp.moveaxis(b, b_axis, -1), sizes, recipe)
+    b = jnp.moveaxis(b, (*numbers.rhs_group_dimensions, b_axis), (0, -1))
+    return _multiply_by_groups(a, b, sizes, recipe)
+
+
+def _multiply_by_groups(a: jax.Array, b: jax.Array, sizes: jax.Array, recipe: Recipe) -> jax.Array:
+    """Each row of `(rows, terms)` by its group's matrix in `(groups, columns, terms)`."""
+    numbers = lax.RaggedDotDimensionNumbers((((1,), (2,)), ((), ())), [0], [0])
+    lhs, rhs = _rounded_operands(a, b, recipe)
+    sums = jnp.zeros(())
+    for part in _short_sums(lhs.data.shape[-1]):
+        sums += _ragged_sums(lhs.data[..., part], rhs.data[..., part], sizes, numbers)
+    column_scales = _column_scales(rhs, a, recipe)[:, 0]
+    return sums * lhs.scales * column_scales.at[_group_of_rows(sizes, len(a))].get(mode="fill", fill_value=0)
+
+
+def _sum_within_groups(a: jax.Array, b: jax.Array, sizes: jax.Array, recipe: Recipe) -> jax.Array:
+    """`(rows, terms)` by `(columns, terms)`, for each group of terms.
+
+    Each group is first brought to the same size, or a rarely used expert would lose its gradient to the others'.
+    """
+    numbers = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), [1], [])
+    groups = _group_of_rows(sizes, a.shape[-1])
+    a, b = (jnp.where(groups < len(sizes), x, 0) for x in (a, b))
+    a_largest, b_largest = _largest(a, 0), _largest(b, 0)
+    balanced_sizes = jnp.sqrt(a_largest[0]) * jnp.sqrt(b_largest[0])
+    group_sizes = jnp.maximum(jax.ops.segment_max(balanced_sizes, groups, len(sizes)), _LEAST_MAXIMUM)
+    divisor = group_sizes.at[groups].get(mode="clip")
+    a, b = (x / divisor for x in _balanced(a, b, a_largest, b_largest))
+
+    lhs, rhs = _rounded_operands(a, b, dataclasses.replace(recipe, hadamard_size=0))  # it would mix the groups
+    ends, sums = jnp.cumsum(sizes), jnp.zeros(())
+    for part in _short_sums(a.shape[-1]):
+        sizes_in_part = jnp.diff(jnp.clip(ends, part.start, part.stop), prepend=part.start).astype(sizes.dtype)
+        sums += _ragged_sums(lhs.data[:, part], rhs.data[:, part], sizes_in_part, numbers)
+    factor = group_sizes[:, None, None]
+    return sums * (lhs.scales * factor) * (rhs.scales.T * factor)
+
+
+def _group_of_rows(sizes: jax.Array, rows: int) -> jax.Array:
+    """Past the last group, it is the number of groups."""
+    return jnp.searchsorted(jnp.cumsum(sizes), jnp.arange(rows), side="right", method="compare_all")
+
+
+def _short_sums(terms: int) -> list[slice]:
+    return [slice(start, min(start + LONGEST_SUM, terms)) for start in range(0, terms, LONGEST_SUM)]
+
+
+def _ragged_sums(a: jax.Array, b: jax.Array, sizes: jax.Array, numbers: Any) -> jax.Array:
+    return lax.ragged_dot_general(a, b, sizes, numbers, preferred_element_type=jnp.int32).astype(jnp.float32)
+
+
+def _as_rows(x: jax.Array, contracting: Any, batch: Any) -> jax.Array:
+    """`(batch, rows, terms)`. Both cuBLAS and a CPU are fast only with the contraction last."""
+    return merged(x, batch, free_axes(x, contracting, batch), contracting)
+
+
+def _largest(x: jax.Array, axis: int) -> jax.Array:
+    return jnp.max(jnp.abs(x), axis, keepdims=True)
+
+
+def _balanced(a: jax.Array, b: jax.Array, a_largest: jax.Array, b_largest: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Operands with the same product, in which each term has the same largest magnitude on both sides."""
+    a_root, b_root = jnp.sqrt(a_largest), jnp.sqrt(b_largest)
+    least = np.sqrt(_LEAST_MAXIMUM)
+    return a * (b_root / jnp.maximum(a_root, least)), b * (a_root / jnp.maximum(b_root, least))
+
+
+def _mixed_size(x: jax.Array, recipe: Recipe) -> int:
+    """No larger than a short contraction needs."""
+    return min(recipe.hadamard_size, 1 << (x.shape[-1] - 1).bit_length()) or 1
+
+
+def _column_scales(rhs: Rows, a: jax.Array, recipe: Recipe) -> jax.Array:
+    """The right operand's scales as a row. They also undo the transform's gain, which is its size."""
+    return jnp.swapaxes(rhs.scales, -1, -2) / _mixed_size(a, recipe)
+
+
+def _rounded_operands(a: jax.Array, b: jax.Array, recipe: Recipe) -> list[Rows]:
+    operands = []
+    for side, x in enumerate((a, b)):
+        mixed = _mixed(x, _mixed_size(x, recipe))
+        operands.append(_round_rows(mixed))
+        recipe.on_rounded(side, mixed, operands[-1])
+    return operands
+
+
+@functools.partial(jax.jit, static_argnames="size")
+def _mixed(x: jax.Array, size: int) -> jax.Array:
+    if size == 1:
+        return x
+    x, matrix = padded(x, x.ndim - 1, size), signed_hadamard(size)
+    groups = x.reshape(*x.shape[:-1], -1, size)
+
+    def in_float32(groups: jax.Array) -> jax.Array:
+        return scheduling.finished(jnp.matmul(groups, matrix, precision=lax.Precision.HIGHEST))
+
+    def in_bfloat16(groups: jax.Array) -> jax.Array:
+        """Half the bytes, and still several bits finer than the integers."""
+        narrow = groups.astype(jnp.bfloat16) @ matrix.astype(jnp.bfloat16)
+        return narrow.astype(jnp.float32)
+
+    return lax.platform_dependent(groups, cpu=in_float32, default=in_bfloat16).reshape(x.shape)
+
+
+@jax.jit
+def _round_rows(x: jax.Array) -> Rows:
+    largest = jnp.maximum(_largest(x, -1), _LEAST_MAXIMUM)
+    data = jnp.round(x * (LARGEST / largest)).astype(jnp.int8)
+    return Rows(scheduling.kept_rounded(data), largest / LARGEST)
+
+
+def _sums(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`(batch, rows, terms)` by `(batch, columns, terms)`, as float32. A long sum is made in parts that fit int32."""
+    parts = 1 << ((a.shape[-1] - 1) // LONGEST_SUM).bit_length()  # a power of two, as a sharded axis's pieces are
+    a, b = (padded(x, 2, parts).reshape(*x.shape[:2], parts, -1) for x in (a, b))
+    sums = lax.dot_general(a, b, (((3,), (3,)), ((0, 2), (0, 2))), preferred_element_type=jnp.int32)
+    return jnp.sum(sums.astype(jnp.float32), axis=1)

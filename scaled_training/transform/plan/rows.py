@@ -1,0 +1,45 @@
+"""Which entries of an operand share a scale. In 8 bits it is one row's, so that no example affects another."""
+
+from ...core.formats import Format
+from ..axes import FactorAxes, factor_axes
+from ..label import Labels, Role
+from ..program import Node, Step
+from ..registry import Trait
+from .steps import Product
+
+
+def row_axes(step: Step, side: int, format: Format, role: Role, labels: Labels) -> tuple[int, ...] | None:
+    """The axes that one scale of this factor spans, or None for one scale in all.
+
+    Each tensor is rounded once. So a weight's gradient takes the rows that the other two products have, although it
+    sums over them, and `emit` aligns their scales.
+    """
+    node, axes = step.factors[side], factor_axes(step)[side]
+    if not _takes_row_scales(step, format, role, labels) or _is_shared_by_examples(node, axes, role):
+        return None
+    is_from_forward_pass = step.place.is_backward and node not in labels.gradients
+    return axes.free if role.sums_over_examples or is_from_forward_pass else axes.contracted
+
+
+def has_row_scales(product: Product) -> bool:
+    """Whether its result has more than one scale. A convolution multiplies true values."""
+    if product.has(Trait.CONVOLVES):
+        return False
+    for operand, axes in zip(product.operands, factor_axes(product), strict=True):
+        if operand.row_axes is not None and not set(operand.row_axes).issuperset((*axes.batch, *axes.free)):
+            return True
+    return False
+
+
+def _takes_row_scales(step: Step, format: Format, role: Role, labels: Labels) -> bool:
+    """A float16 matmul among 8-bit ones does too, such as a router's. A float16 convolution can't."""
+    if format.ceiling is None or format.block or format.is_integer_rows:
+        return False
+    if format.bits == 8:
+        return True
+    return labels.policy.operands.bits <= 8 and not step.has(Trait.CONVOLVES)
+
+
+def _is_shared_by_examples(node: Node, axes: FactorAxes, role: Role) -> bool:
+    """A weight keeps one scale, which serves its forward and its backward product alike."""
+    return bool(axes.groups) or (node is role.weight and role.weight_is_certain)
