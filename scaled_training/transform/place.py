@@ -26,7 +26,8 @@ class Place:
     Attributes:
       layer: the user's own names, such as linen's modules.
       tags: those that `st.grad` gave a forward product, and that its backward products inherit.
-      is_backward: whether the step is in a backward pass. What `jax.checkpoint` recomputes is forward.
+      is_backward: whether the step is in a backward pass.
+      is_recomputed: whether `jax.checkpoint` repeats it there. Such a step counts as forward.
       is_differentiated: whether it is inside a derivative, in either pass.
       scope: the policy of the innermost scope.
       scope_is_explicit: whether that is a `policy_scope`, and not the default of a nested transform.
@@ -35,6 +36,7 @@ class Place:
     layer: Path = ()
     tags: tuple[str, ...] = ()
     is_backward: bool = False
+    is_recomputed: bool = False
     is_differentiated: bool = False
     is_strict: bool = False
     scope: Policy | None = None
@@ -50,7 +52,7 @@ def _entered(place: Place, entry: Any) -> Place:
         return _transformed(place, entry)
     name = entry.name
     if name == _RECOMPUTED:
-        return dataclasses.replace(place, is_backward=False)
+        return dataclasses.replace(place, is_backward=False, is_recomputed=True)
     if name == markers.STRICT_SCOPE:
         return dataclasses.replace(place, is_strict=True)
     if name.startswith(markers.TAG_PREFIX):

@@ -84,6 +84,16 @@ def test_the_last_layer_has_16_bits_whatever_the_loss(name):
     assert (found["second"], found["head"]) == ({"e4m3", "e5m2"}, {"bfloat16"})
 
 
+@pytest.mark.parametrize("grad", [jax.grad, st.grad])
+def test_a_recomputed_layer_has_its_originals_bits(grad):
+    def loss(params):
+        h = jax.checkpoint(lambda params: jnp.tanh(X @ params["first"]) @ params["first"] @ params["second"])(params)
+        return jax.checkpoint(lambda params, h: jnp.tanh(h @ params["head"]).sum())(params, h)
+
+    narrow = {"e4m3", "e5m2"}
+    assert formats(grad(loss), PARAMS) == {"first": narrow, "second": narrow, "head": {"bfloat16"}}
+
+
 @pytest.mark.parametrize("name", EVALUATIONS)
 def test_the_last_layer_has_trainings_bits_at_evaluation(name):
     assert formats(EVALUATIONS[name], PARAMS, X) == {"first": {"e4m3"}, "second": {"e4m3"}, "head": {"bfloat16"}}

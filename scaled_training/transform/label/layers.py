@@ -29,7 +29,8 @@ class Layers:
         A loop that feeds a model its own output, as a sampler does, runs the same last layer again. A scan over stacked
         weights runs other layers, so none of those is last.
         """
-        forward = [step for step in flow.products if not step.place.is_backward]
+        # A recomputation stops where the backward pass has all it needs. It takes its formats from the original.
+        forward = [step for step in flow.products if not (step.place.is_backward or step.place.is_recomputed)]
         inputs = [node for step in forward if step in self for node in step.factors]
         hidden = flow.upstream(inputs, _is_same_iteration)
         last = set()

@@ -8,13 +8,17 @@ from .twins import Twins
 def find_training(flow: Flow, live: set[Node], twins: Twins) -> set[Node]:
     """The live nodes of the backward passes, and all that they depend on.
 
-    A linear loss's gradient doesn't read the last forward product. That counts too, as its twins take its formats.
+    A gradient may not read a forward product: a linear loss's last one, or one that it recomputes. Those count too, as
+    their twins take their formats.
     """
     backward = [step for step in flow.steps if step.place.is_backward]
     training = flow.ancestors(node for step in backward for node in step.outputs if node in live)
     unread = []
-    for step in backward:
-        if step.is_product and step.result in live and twins.is_certain(step):
-            results = [twin.step.result for twin in twins.of(step)]
-            unread += results[:1] if training.isdisjoint(results) else []
+    for step in flow.products:
+        if step.result not in training:
+            continue
+        relatives = twins.copies(step) if step.place.is_recomputed else [twin.step for twin in twins.of(step)]
+        originals = [relative.result for relative in relatives if not relative.place.is_recomputed]
+        if originals and training.isdisjoint(originals) and twins.is_certain(step):
+            unread.append(originals[0])
     return training | flow.ancestors(unread) if unread else training
