@@ -105,10 +105,12 @@ def _contracted_alike(a: jax.Array, b: jax.Array, numbers: Any) -> tuple[jax.Arr
     """Where one operand is summed along its last axis, the other is transposed to be so too, as the GEMM needs anyway.
 
     In a program for several devices, XLA drops the algorithm of whatever it can write as a plain `(m, k) @ (k, n)`.
+    Other products are left alone, or a sharded weight would be gathered once in each of its two layouts.
     """
     operands, contracting, batch = [a, b], list(numbers[0]), list(numbers[1])
     is_last = [_is_summed_last(x, axes) for x, axes in zip(operands, contracting, strict=True)]
-    if is_last[0] == is_last[1]:
+    is_matrix = sum(size > 1 for size in a.shape) <= 2
+    if is_last[0] == is_last[1] or not is_matrix:
         return a, b, numbers
     side = is_last.index(False)
     x, summed = operands[side], contracting[side]

@@ -47,8 +47,9 @@ def _scale_chooser(format: Format) -> Callable[[jax.Array], jax.Array]:
 
 def measured_scale(x: jax.Array, format: Format, row_axes: tuple[int, ...] | None = None) -> jax.Array:
     """The tensor's scale, or one for each row along these axes."""
-    scale = measure(x, _scale_chooser(format)) if row_axes is None else scale_for(measure_rows(x, row_axes), format)
-    return barrier([scale])[0]  # or each of its readers would compute it
+    if row_axes is not None:
+        return scale_for(measure_rows(x, row_axes), format)
+    return barrier([measure(x, _scale_chooser(format))])[0]  # or each of its readers would compute it
 
 
 class Fitted(NamedTuple):

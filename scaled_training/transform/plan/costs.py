@@ -45,6 +45,16 @@ def find_recomputable(steps: Sequence[Step], draft: Draft, wait: Wait) -> set[No
     return recomputable - never
 
 
+def find_ready_weights(steps: Sequence[Step], wait: Wait) -> list[Node]:
+    """Rounded weights that the backward pass reads too soon for their memory to matter: a `remat`'s, and the last one.
+
+    To use one as it is costs nothing. To round it again would also gather it again, if it is sharded.
+    """
+    products = [step for step in steps if isinstance(step, Product) and step.place.is_differentiated]
+    soon_read = products if wait is Wait.BRIEFLY else products[-1:]
+    return [step.factors[step.early_operand] for step in soon_read if step.parameter]
+
+
 def _is_fused(step: Step) -> bool:
     return isinstance(step, Round) or (step.family in _ENTRYWISE and not step.has(Trait.UNFUSED))
 

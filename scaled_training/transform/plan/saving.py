@@ -7,7 +7,7 @@ import jax
 
 from ...core.formats import Format
 from ..program import Node, Program, Scan, Step
-from .costs import Wait, cost_of_keeping, find_recomputable
+from .costs import Wait, cost_of_keeping, find_ready_weights, find_recomputable
 from .cut import minimum_cut
 from .draft import Draft, Held, serving
 from .steps import Keep, Purpose, Round
@@ -126,12 +126,11 @@ class _Saver:
         needed = [node for step in program.steps if step.place.is_backward for node in step.reads()]
         forward = [step for step in program.steps if not step.place.is_backward]
         self._draft = draft
-        self._known: dict[Node, Node] = {}  # forward values, as the backward pass has them
-        if in_backward:
-            # Operands are used as they are. A sharded weight is then gathered once, for both of its products.
-            self._known = {step.result: step.result for step in forward if _rounds_an_operand(step)}
+        wait = Wait.BRIEFLY if in_backward else Wait.IN_PLACE
+        # Forward values, as the backward pass has them.
+        self._known = {node: node for node in find_ready_weights(forward, wait)}
         needed = [node for node in needed if node not in self._known]
-        self._before = _Forward(draft, forward, needed, carries=(), wait=Wait.BRIEFLY if in_backward else Wait.IN_PLACE)
+        self._before = _Forward(draft, forward, needed, carries=(), wait=wait)
         self._waiting: dict[Node, Node] = {}  # kept values that aren't behind a barrier yet
         self.steps: list[Step] = []
         for step in program.steps:
@@ -168,7 +167,3 @@ class _Saver:
             self._waiting = {}
         self.steps += self._before.recompute(wanted, self._known)
         self.steps.append(step.reading(self._known))
-
-
-def _rounds_an_operand(step: Step) -> bool:
-    return isinstance(step, Round) and step.purpose is Purpose.OPERAND
