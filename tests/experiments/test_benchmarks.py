@@ -217,7 +217,7 @@ def run_check(monkeypatch, tmp_path, capsys):
 def test_the_check_passes_on_this_device_and_times_a_preset(run_check):
     status, printed, results = run_check("fp8")
     assert (status, results["passed"]) == (0, True) and "Every check passed" in printed
-    assert {"storage", "rounding", "long sums", "training"} <= {
+    assert {"storage", "rounding", "long sums", "rows apart", "training"} <= {
         row["check"] for row in results["checks"] if row["passed"]
     }
     mixed, ours = results["timings"]
@@ -246,7 +246,7 @@ def summed_in(dtype, terms):
     return matmul
 
 
-INTEGERS = mock.Mock(operands=st.Format("int8", 32))
+INTEGERS = st.Policy.of("int8")
 
 
 def test_short_running_sums_fail(monkeypatch):
@@ -265,6 +265,7 @@ def test_an_integer_sum_that_overflows_fails(monkeypatch):
 
 
 def test_a_widened_integer_gemm_fails(monkeypatch):
+    assert correctness.gemms_are_narrow(INTEGERS).passed
     for dtype, passes in ((jnp.int8, True), (jnp.bfloat16, False)):
         products = jax.jit(lambda *xs, dtype=dtype: [x.astype(dtype) @ x.astype(dtype) for x in xs])
         monkeypatch.setattr(correctness, "_three_products", lambda policy, products=products: products)
@@ -272,7 +273,7 @@ def test_a_widened_integer_gemm_fails(monkeypatch):
 
 
 def test_a_scale_that_rows_share_fails(monkeypatch):
-    assert correctness.rows_are_independent(st.Policy.of("mxfp8")).passed
+    assert correctness.rows_are_independent(INTEGERS).passed
     monkeypatch.setattr(correctness, "_matmul", lambda policy, a, b: np.round(127 * a / a.max()) @ b * a.max() / 127)
     assert correctness.rows_are_independent(INTEGERS).passed is False
 

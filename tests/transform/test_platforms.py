@@ -161,7 +161,7 @@ def test_a_gpus_transposed_and_packed_operands_give_the_cpus_result(policy, as_t
     assert l2_error(jax.jit(gradients(policy, contract))(*args), on_cpu) < 1e-2
 
 
-@pytest.mark.parametrize("policy", [*COMPUTE_PRESETS, "fp8_minimal"])
+@pytest.mark.parametrize("policy", sorted({*COMPUTE_PRESETS, "int8", "fp8_minimal"}))
 def test_a_tpu_is_sent_no_type_that_it_lacks(policy):
     def create():
         return st.TrainState.create(apply_fn=None, params=PARAMS, tx=optax.adam(1e-3), policy=policy)

@@ -149,10 +149,10 @@ def gemms_are_narrow(policy: st.Policy) -> Result:
 
 
 def rows_are_independent(policy: st.Policy) -> Result:
-    format = policy.operands
-    has_scales_in_each_row = _is_integer(format) or (format.block and not format.scale)
-    if not has_scales_in_each_row:
-        return Result(None, "the operands have no scales but the whole tensor's")
+    if policy.operands.bits > 8:
+        return Result(None, "the operands have more than 8 bits")
+    if policy.operands.scale:
+        return Result(None, "the format has a scale for the whole tensor")
     x, kernel = _normal(0, 128, 256), _normal(1, 256, 128)
     padded = np.concatenate([x[:5], np.full_like(x[5:], 1e6)])
     changed = int(np.sum(_matmul(policy, x, kernel)[:5] != _matmul(policy, padded, kernel)[:5]))

@@ -36,7 +36,7 @@ def matmul(
         if a.dtype.itemsize == 1:
             return scheduling.finished(product(rounding.decode(a), rounding.decode(b), jnp.float32)).astype(dtype)
         if chips.cpu_multiplies_bfloat16():
-            return product(a, b, dtype)
+            return scheduling.finished(product(a, b, dtype))
         of_exact_copies = product(a, b, jnp.float32, lax.DotAlgorithmPreset.F32_F32_F32)
         return scheduling.finished(of_exact_copies).astype(dtype)
 
