@@ -99,12 +99,8 @@ def test_moments_are_saved_and_refuse_to_be_read_after_arithmetic():
         st.asarray(jax.tree.map(lambda x: 0.5 * x, state.inner_state))
 
 
-def loss_of(model):
-    return jnp.mean((model(X) - Y) ** 2)
-
-
 def nnx_step(model, optimizer):
-    loss, grads = nnx.value_and_grad(loss_of)(model)
+    loss, grads = nnx.value_and_grad(lambda model: jnp.mean((model(X) - Y) ** 2))(model)
     optimizer.update(model, grads)
     return loss
 

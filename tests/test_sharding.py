@@ -21,13 +21,19 @@ from support import E4M3, MLP, assert_same_bits, classification, equations, norm
 MESH = jax.make_mesh((4,), ("x",), (AxisType.Auto,))
 EXPLICIT_MESH = jax.make_mesh((4,), ("x",), (AxisType.Explicit,))
 X = normal(0, 32, 32)
-PARAMS, LOSS = classification(MLP(width=128), X)
+PARAMS, FULL_LOSS = classification(MLP(width=128), X)
+HEAD_BIAS = PARAMS["head"].pop("bias")  # Each tensor that is trained adds to the time to compile.
+
+
+def loss_of(params, x):
+    return FULL_LOSS({**params, "head": {**params["head"], "bias": HEAD_BIAS}}, x)
+
 
 REPLICATED = jax.tree.map(lambda _: P(), PARAMS)
 LAYOUTS = {
     "data": (REPLICATED, P("x")),
     "fsdp": (jax.tree.map(lambda _: P("x"), PARAMS), P("x")),
-    "tensor": ({"hidden": {"kernel": P(None, "x"), "bias": P("x")}, "head": {"kernel": P("x"), "bias": P()}}, P()),
+    "tensor": ({"hidden": {"kernel": P(None, "x"), "bias": P("x")}, "head": {"kernel": P("x")}}, P()),
 }
 
 
@@ -52,10 +58,12 @@ def train(params, x, policy):
     @jax.jit
     def step(state, x):
         traces.append(None)
-        loss, grads = st.value_and_grad(LOSS, policy=policy)(state.params, x)
+        loss, grads = st.value_and_grad(loss_of, policy=policy)(state.params, x)
         return state.apply_gradients(grads=grads), loss
 
-    states, losses = [st.TrainState.create(apply_fn=None, params=params, tx=optax.adam(3e-3), policy=policy)], []
+    # The presets for operands in blocks have `fp8`'s moments, which are slow to compile.
+    tx = optax.sgd(0.1) if st.Policy.of(policy).operands.block else optax.adam(3e-3)
+    states, losses = [st.TrainState.create(apply_fn=None, params=params, tx=tx, policy=policy)], []
     for _ in range(12):
         state, loss = step(states[-1], x)
         states.append(state)
@@ -87,6 +95,7 @@ def test_explicit_mode(policy):
     param_specs, batch_spec = REPLICATED, P("x")
     with jax.set_mesh(EXPLICIT_MESH):
         _, losses = train(put(PARAMS, param_specs, EXPLICIT_MESH), put(X, batch_spec, EXPLICIT_MESH), policy)
+    assert losses[-1] < 0.8 * losses[0]
     np.testing.assert_allclose(losses, one_device_losses(policy), rtol=0.02)
 
 

@@ -3,7 +3,6 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -12,6 +11,7 @@ import scaled_training as st
 from support import normal
 
 STEPS, SHAPE = 2000, (8, 40)  # the last axis ends in a short block
+WEIGHTS = 0.1 * normal(0, *SHAPE)
 
 # LAMB and Adafactor multiply their rate by the size of the weights, which is 0.1.
 OPTIMIZERS = {
@@ -52,27 +52,59 @@ def cosines(a, b):
     return np.sum(a * b, axis=-1) / np.linalg.norm(a, axis=-1) / np.linalg.norm(b, axis=-1)
 
 
-# The error in the distance, and the least cosine of an update. The other presets store as one of these does.
-BOUNDS = {"fp32": (0.1, 0.99), "bf16": (0.1, 0.95), "fp16": (0.1, 0.95), "fp8": (0.1, 0.85), "fp8_minimal": (0.2, 0.3)}
+def relative_error(got, want):
+    return np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_the_weights_move_as_in_float32(name):
-    tx, weights = OPTIMIZERS[name], jnp.asarray(0.1 * normal(0, *SHAPE))
-
-    def plain_step(state, grad):
+def run_plain(tx):
+    def step(state, grad):
         update, opt_state = tx.update(grad, state[1], state[0])
         return (state[0] + update, opt_state), update
 
-    def narrow_step(carry, grad):
+    return train(step, (WEIGHTS, tx.init(WEIGHTS)))
+
+
+def run_narrow(tx, policy):
+    def step(carry, grad):
         state = carry[1]
         new = state.apply_gradients(grads=grad)
         return (new.params, new), state.tx.update(grad, state.opt_state, state.params)[0]
 
-    want, wanted_updates = train(plain_step, (weights, tx.init(weights)))
-    for policy, (tolerance, least_cosine) in BOUNDS.items():
-        state = st.TrainState.create(apply_fn=None, params=weights, tx=tx, policy=policy)
-        got, updates = train(narrow_step, (state.params, state))
-        np.testing.assert_allclose(*(np.linalg.norm(x, axis=1) for x in (got, want)), rtol=tolerance, err_msg=policy)
-        assert cosines(got, want).min() > 0.9, policy
-        assert cosines(updates, wanted_updates).min() > least_cosine, policy
+    state = st.TrainState.create(apply_fn=None, params=WEIGHTS, tx=tx, policy=policy)
+    return train(step, (state.params, state))
+
+
+# The error in the distance, the least cosine of an update, and the least mean of those cosines. Just after a spike, 4
+# bits leave little of a block's other entries, so there only the mean is tight. The other presets store as these do.
+BOUNDS = {
+    "bf16": (0.1, 0.95, 0.95),
+    "fp16": (0.1, 0.95, 0.95),
+    "fp8": (0.1, 0.85, 0.9),
+    "fp8_minimal": (0.2, 0.3, 0.78),
+}
+
+
+def check(run, reference, policy):
+    (got, updates), (want, wanted_updates) = run, reference
+    tolerance, least_cosine, least_mean = BOUNDS[policy]
+    np.testing.assert_allclose(*(np.linalg.norm(x, axis=1) for x in (got, want)), rtol=tolerance, err_msg=policy)
+    assert cosines(got, want).min() > 0.9, policy
+    assert cosines(updates, wanted_updates).min() > least_cosine, policy
+    assert cosines(updates, wanted_updates).mean(axis=1).min() > least_mean, policy
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_the_weights_move_as_in_float32(name):
+    tx = OPTIMIZERS[name]
+    reference = run_plain(tx)
+    for got, want in zip(run_narrow(tx, "fp32"), reference, strict=True):
+        assert relative_error(got, want).max() < 1e-5
+    for policy in BOUNDS:
+        check(run_narrow(tx, policy), reference, policy)
+
+
+def test_the_loosest_bounds_fail_an_adam_with_a_wrong_decay():
+    reference = run_plain(OPTIMIZERS["adam"])
+    for wrong in ({"b1": 0.5}, {"b1": 0.99}, {"b2": 0.9}):
+        with pytest.raises(AssertionError):
+            check(run_plain(optax.adam(1e-4, **wrong)), reference, "fp8_minimal")

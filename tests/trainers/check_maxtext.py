@@ -1,4 +1,4 @@
-"""Trains a toy model with MaxText 0.2.7, as it is and with our two lines. The second run also stops and resumes."""
+"""Trains a toy model with MaxText 0.2.7, as it is and with our two lines. With those it also stops and resumes."""
 
 import contextlib
 import tempfile
@@ -16,13 +16,14 @@ import scaled_training as st
 OFFLINE = """
     hardware=cpu skip_jax_distributed_system=true enable_goodput_recording=false monitor_goodput=false
     monitor_step_time_deviation=false enable_gcp_goodput_metrics=false enable_gcp_step_deviation_metrics=false
-    enable_tensorboard=false managed_mldiagnostics_on_demand_profiling=false log_config=false jax_cache_dir=
+    enable_tensorboard=false managed_mldiagnostics_on_demand_profiling=false log_config=false
 """
-# With four shards of 16 columns, no shard of a moment is a whole block.
+# With four shards of 16 columns, no shard of a moment is a whole block. The data is one batch, and at this rate the
+# model only begins to learn it by heart. The further it gets, the more FP8's noise costs: see docs/converting.md.
 TOY = """
     base_emb_dim=64 base_mlp_dim=128 base_num_query_heads=4 base_num_kv_heads=4 head_dim=16 base_num_decoder_layers=2
     vocab_size=256 max_target_length=32 attention=dot_product dataset_type=synthetic per_device_batch_size=2
-    ici_fsdp_parallelism=4 sharding_tolerance=0.5 gradient_accumulation_steps=2 learning_rate=3e-3
+    ici_fsdp_parallelism=4 sharding_tolerance=0.5 gradient_accumulation_steps=2 learning_rate=3e-4
     learning_rate_schedule_steps=30 eval_interval=5 eval_steps=1 async_checkpointing=false
 """
 
@@ -57,7 +58,12 @@ def run(folder, name, *options):
             result["evaluation"] = float(metrics["scalar"]["eval/avg_loss"])
 
     config = Path(maxtext.__file__).with_name("configs") / "base.yml"
-    places = [f"base_output_directory={folder}", f"run_name={name}", f"metrics_file={folder}/metrics"]
+    places = [
+        f"base_output_directory={folder}",
+        f"run_name={name}",
+        f"metrics_file={folder}/metrics",
+        f"jax_cache_dir={folder}/cache",
+    ]
     with (
         mock.patch.object(train, "aot_compile_step", watched),
         mock.patch.object(MetricLogger, "write_metrics_locally", record),
@@ -72,11 +78,11 @@ def main():
         start = f"load_parameters_path={folder}/pretrained/checkpoints/9/items"
         own = run(folder, "own", start, "steps=30")
         with two_lines():
-            first_half = run(folder, "ours", start, "steps=15")
             ours = run(folder, "ours", start, "steps=30")
-    assert first_half["losses"][0] < 0.95 * untrained, "It didn't start from the checkpoint."
-    assert len(ours["losses"]) == 15, "It didn't resume."
-    checking.judge(own, ours | {"losses": first_half["losses"] + ours["losses"]})
+            halves = [run(folder, "resumed", start, f"steps={steps}")["losses"] for steps in (15, 30)]
+    assert ours["losses"][0] < 0.95 * untrained, "It didn't start from the checkpoint."
+    assert halves[0] + halves[1] == ours["losses"], "It didn't resume exactly."
+    checking.judge(own, ours)
 
 
 if __name__ == "__main__":
