@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 import jax.numpy as jnp
 from jax.extend import source_info_util
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, primitives
 
 from ..core.paths import Path
 from .place import Place
@@ -119,9 +119,18 @@ class Step:
     @property
     def is_product(self) -> bool:
         """Whether it is a matmul or a convolution that a policy applies to."""
-        if self.family is not Family.BILINEAR:
+        if self.family is not Family.BILINEAR or self._is_entrywise_dot:
             return False
         return all(node.has_type(jnp.floating) and node.size for node in (*self.factors, self.result))
+
+    @property
+    def _is_entrywise_dot(self) -> bool:
+        """Whether it is a `*`, perhaps with a sum, that `einsum` wrote as a matmul: a norm's gain, or its gradient."""
+        if self.origin.primitive is not primitives.dot_general_p:
+            return False
+        (contracted, _), (batch, _) = self.params["dimension_numbers"]
+        have_free_axes = [len(node.shape) > len(contracted) + len(batch) for node in self.factors]
+        return bool(batch) and not (any(have_free_axes) if contracted else all(have_free_axes))
 
     @property
     def is_move(self) -> bool:

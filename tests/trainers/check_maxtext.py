@@ -18,12 +18,12 @@ OFFLINE = """
     monitor_step_time_deviation=false enable_gcp_goodput_metrics=false enable_gcp_step_deviation_metrics=false
     enable_tensorboard=false managed_mldiagnostics_on_demand_profiling=false log_config=false
 """
-# With four shards of 16 columns, no shard of a moment is a whole block. The data is one batch, and at this rate the
-# model only begins to learn it by heart. The further it gets, the more FP8's noise costs: see docs/converting.md.
+# With four shards of 16 columns, no shard of a moment is a whole block. The data is one batch, which the model doesn't
+# finish learning by heart at this rate. Near a loss of zero, FP8's noise would be a large part of what is left.
 TOY = """
     base_emb_dim=64 base_mlp_dim=128 base_num_query_heads=4 base_num_kv_heads=4 head_dim=16 base_num_decoder_layers=2
     vocab_size=256 max_target_length=32 attention=dot_product dataset_type=synthetic per_device_batch_size=2
-    ici_fsdp_parallelism=4 sharding_tolerance=0.5 gradient_accumulation_steps=2 learning_rate=3e-4
+    ici_fsdp_parallelism=4 sharding_tolerance=0.5 gradient_accumulation_steps=2 learning_rate=1e-3
     learning_rate_schedule_steps=30 eval_interval=5 eval_steps=1 async_checkpointing=false
 """
 

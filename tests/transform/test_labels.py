@@ -247,3 +247,11 @@ def test_a_plan_holds_no_arrays_and_emitting_leaves_it_as_it_was():
     assert any(node.is_constant and node.shape for step in observer.plan.program.steps for node in step.inputs)
     assert not arrays_in(observer.plan, {})
     assert repr(observer.plan) == observer.before
+
+
+def test_a_gain_that_is_written_as_an_einsum_is_not_rounded():
+    def loss(params):
+        return jnp.sum(jnp.tanh(jnp.einsum("...k,k->...k", params["x"], params["gain"])))
+
+    params = {"x": X, "gain": 1 + normal(1, 16) / 50}
+    assert l2_error(jax.jit(st.grad(loss, policy="fp8"))(params), jax.grad(loss)(params)) < 1e-6
