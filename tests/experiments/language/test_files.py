@@ -82,8 +82,9 @@ def test_an_accent_after_an_escaped_line_break_is_read(preview, save):
     assert preview(save("data.jsonl", '{"text": "a\\n\u0301"}')) == ["a«\n\u0301$»"]
 
 
-def test_prose_that_starts_with_a_bracket_is_prose(preview, save):
-    assert preview(save("play", "[Enter {a} ghost]")) == ["[«Enter {a} ghost]»"]
+@pytest.mark.parametrize("prose", ["[Enter {a} ghost]", "Wine, conversation, and song"])
+def test_prose_that_looks_a_little_like_records_is_prose(preview, save, prose):
+    assert preview(save("play", prose)) == [f"{prose[0]}«{prose[1:]}»"]
 
 
 def test_a_table_does_not_fill_one_call_with_anothers_arguments(llama, preview, save):
@@ -111,7 +112,7 @@ def test_a_table_does_not_fill_one_call_with_anothers_arguments(llama, preview, 
         ("data.json", json.dumps(RECORDS)[:-1], "line 1, record 4: .*brackets"),
         ("data.csv", as_csv() + "why, oh why,because\n", "line 6: This row has 3 cells"),
         ("data.csv", as_csv() + 'why,"because\n', "line 6: This is not CSV"),
-        ("data.csv", as_csv() + "why,\n", "line 6: 'question' is one half"),
+        ("data.csv", as_csv() + "why,\n", "line 6: 'answer' is empty"),
         ("data.csv", as_csv(("q", "a")), "line 2: .*has: q, a.*prompt_field"),
         ("data.parquet", as_parquet([*RECORDS, {"question": "?"}]), "row 4: 'question' is one half"),
         ("data.parquet", as_parquet(RECORDS)[:-9], "as Parquet"),

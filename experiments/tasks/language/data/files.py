@@ -53,10 +53,13 @@ def kind_of(path: Path, encoding: str) -> Kind:
     objects = sum(bool(_JSON_START.match(line)) for line in lines)
     if _JSON_START.match(start) or objects > len(lines) / 2 or _JSON_NAME.search(path.name):
         return Kind.JSON
-    names = _names(lines[0].split(_delimiter(lines[0])))
-    if _CSV_NAME.search(path.name) or (len(names) > 1 and is_header(names)):
-        return Kind.CSV
-    return Kind.TEXT
+    return Kind.CSV if _CSV_NAME.search(path.name) or _names_columns(lines[0]) else Kind.TEXT
+
+
+def _names_columns(line: str) -> bool:
+    """Whether a line lists fields, a record's among them. Prose that merely has such a word has spaces, too."""
+    names = _names(line.split(_delimiter(line)))
+    return len(names) > 1 and is_header(names) and all(re.fullmatch(r"[\w:.-]*|unnamed: \d+", name) for name in names)
 
 
 def read_records(path: Path, kind: Kind, encoding: str, progress: Progress) -> Iterator[Placed]:
@@ -145,7 +148,7 @@ def _parse_object(text: str, start: int) -> tuple[Fields, int]:
 
 
 def _read_csv(path: Path, blocks: Iterator[str]) -> Iterator[Placed]:
-    """Every cell is text, exactly as it stands. An empty one counts as absent."""
+    """Every cell is text, exactly as it stands."""
     header: list[str] = []
     for place, cells in _csv_rows(path, blocks):
         with blamed_on(place):
@@ -182,7 +185,7 @@ def _csv_fields(header: list[str], cells: list[str]) -> Fields:
             f"This row has {len(cells)} cells, and the first row names {named}. The first row must name the columns, "
             "and a cell that holds the delimiter or a line break must be in quotes."
         )
-    return {name: cell or None for name, cell in zip(header, cells, strict=False) if name}
+    return {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
 def _delimiter(header: str) -> str:
