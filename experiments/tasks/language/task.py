@@ -74,13 +74,13 @@ class LanguageTask(Task):
         super().__init__(config)
         datasets = find_datasets(config)
         self._choose_model(datasets)
+        if self.pretrained:  # before the data is tokenized, which may take long
+            self.pretrained.check(self.abstract_params, config.export)
         corpus = training_corpus(datasets, self._encoder(), self.architecture.max_length, config)
         self._set_data(corpus, config.eval_tokens)
         self._set_length(corpus)
-        if self.pretrained:
-            self.pretrained.check(self.abstract_params, config.export)
-            if self.adapters:
-                self.pretrained.check_head_can_learn(corpus.learned_ids)
+        if self.pretrained and self.adapters:
+            self.pretrained.check_head_can_learn(corpus.learned_ids)
         self.is_chat = corpus.has_conversations
         prompt = config.sample_prompt
         self.prompt = self._encode_prompt(prompt, "sample_prompt") if prompt else corpus.validation.default_prompt()

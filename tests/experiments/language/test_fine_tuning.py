@@ -213,7 +213,7 @@ def test_the_best_checkpoint_is_kept_and_exported_on_request(llama, lines_file, 
     assert run()["exported_loss"] == pytest.approx(summary["test_loss"], rel=1e-4)
 
 
-def test_a_workdir_of_the_last_release_resumes_and_exports(read_weights, tmp_path, monkeypatch):
+def test_a_workdir_of_the_last_release_resumes_exports_and_predicts(read_weights, printed, tmp_path, monkeypatch):
     """The archive has a LoRA run with that release's defaults, stopped at step 90, and where that release took it.
 
     Its data has documents, conversations that are cut, and a template that rewrites turns. Never rewrite it.
@@ -230,3 +230,6 @@ def test_a_workdir_of_the_last_release_resumes_and_exports(read_weights, tmp_pat
         np.testing.assert_allclose(exported[name], tensor, atol=2e-5)
     assert Path("run/sample.txt").read_bytes() == Path("finished/sample.txt").read_bytes()
     assert train_and_evaluate(config, "run", devices=jax.devices()[:1]) == summary
+
+    question, _, reply = Path("finished/sample.txt").read_text(encoding="utf-8").partition("<|endoftext|>a:")
+    assert printed("--workdir", "run", "--predict", question.removeprefix("u:"), "--config.batch_size=4") == f"{reply}\n"

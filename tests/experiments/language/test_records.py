@@ -20,7 +20,7 @@ ALPACA = {"instruction": "Q", "input": "", "output": "A"}
     ("record", "expected"),
     [
         ({"messages": [Q, A], "text": "unused"}, CHAT),
-        ({"messages": json.dumps([Q, A])}, CHAT),
+        ({"messages": json.dumps([Q, A]), "tools": "[]"}, CHAT),
         ({"messages": [Q, turn("assistant", [{"type": "text", "text": "A"}], tool_calls=None)], "text": None}, CHAT),
         ({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}, CHAT),
         (ALPACA, CHAT),
@@ -70,6 +70,9 @@ def test_a_document_has_one_start_and_one_end_token(llama, preview, text):
         (ALPACA | {"text": "A passage."}, "which the text lacks"),
         ({"prompt": "Q", "completion": "A", "label": False}, "should not be learned"),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "one half of a request"),
+        ({"question": "Q", "choices": ["A", "B"], "answer": 1}, "'choices', which would be lost"),
+        (ALPACA | {"question": "Why?"}, "'question', which would be lost"),
+        ({"messages": [Q, A], "images": ["cat.png"]}, "read only text"),
         ({"messages": "hello"}, "must be a list"),
         ({"messages": [{"text": "a"}]}, "is not a message"),
         ({"messages": [turn("Assistant", "a")]}, "Did you mean assistant"),

@@ -77,6 +77,15 @@ def test_no_steps_gives_the_loaded_models_loss(gpt2, text_file, tmp_path, policy
     assert summary["test_loss"] == pytest.approx(gpt2.loss(validation_rows(config)), abs=tolerance)
 
 
+def test_two_texts_that_differ_in_their_last_partial_row_are_scored_in_full(gpt2, tmp_path):
+    config = finetune(gpt2, "unread")
+    for text in ("0123456789" * 2, "0123456789" * 2 + "7"):
+        (tmp_path / "scored.txt").write_text(text)
+        task = LanguageTask.for_finished_run(config, tmp_path, str(tmp_path / "scored.txt"))
+        (batch,) = task.eval_batches(2)
+        assert task.tokenizer.decode(batch["tokens"][:, 1:][batch["weights"] > 0].tolist()) == text[1:]
+
+
 @pytest.mark.parametrize("source", ["first", "first/checkpoints/10"])
 def test_init_from_keeps_the_other_runs_character_ids(text_file, tmp_path, source):
     (tmp_path / "first/checkpoints/10").mkdir(parents=True)
@@ -133,6 +142,7 @@ def test_text_that_a_pretrained_model_has_no_embeddings_for_is_refused(gpt2, tex
     with pytest.raises(UserError, match="only 16 positions"):
         LanguageTask(finetune(gpt2, text_file, sequence_length=17))
     gpt2.config["vocab_size"] -= 1
+    gpt2.tensors["transformer.wte.weight"] = gpt2.tensors["transformer.wte.weight"][:-1]
     Path(text_file).write_text("the cat<|endoftext|>" * 100)
     with pytest.raises(UserError, match="gave the id 263, but the model has only 263"):
         LanguageTask(finetune(gpt2, text_file))

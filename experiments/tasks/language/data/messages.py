@@ -14,6 +14,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipyth
 _SHAREGPT_ROLES = {
     "human": "user",
     "gpt": "assistant",
+    "bot": "assistant",
     "model": "assistant",
     "function_call": "assistant",
     "observation": "tool",

@@ -18,6 +18,9 @@ _REQUESTS = ("instruction", "prompt", "question", "input")
 _REPLIES = ("output", "completion", "response", "answer")
 _CONTEXTS = ("input", "context")
 _SYSTEM_PROMPTS = ("system", "system_prompt")
+# What a request or a reply would be incomplete without, though no form says where it goes.
+_OTHER_PARTS = ("choices", "options", "passage", "article", "solution", "rationale", "reasoning", "explanation")
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 _TURNS_AS_JSON = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 
 
@@ -60,6 +63,7 @@ class Reader:
                 _check_text_is_the_pair(fields, request, reply)
             return _single(fields, "text")
         if request and reply:
+            _check_is_only_a_pair(fields, request, reply)
             return _pair(fields, request, reply)
         if fields.first(["segments"]):
             return _segments(fields.take("segments"))
@@ -130,6 +134,15 @@ def _check_text_is_the_pair(fields: _Remaining, request: str, reply: str) -> Non
         )
 
 
+def _check_is_only_a_pair(fields: _Remaining, request: str, reply: str) -> None:
+    for name in (*_REQUESTS, *_REPLIES, *_OTHER_PARTS):
+        if fields.peek(name) and name not in (request, reply, *_CONTEXTS):
+            raise UserError(
+                f"Beside {request!r} and {reply!r}, this record has {name!r}, which would be lost. Join it to one of "
+                f"them. To leave it out, pass --config.prompt_field={request} --config.text_field={reply}."
+            )
+
+
 def _pair(fields: _Remaining, request_name: str, reply_name: str) -> Record:
     if fields.peek("label") is False or fields.peek("label") in ("False", "false", "FALSE"):
         raise UserError("Its 'label' is false, which marks a reply that should not be learned. Remove the record.")
@@ -148,11 +161,13 @@ def _pair(fields: _Remaining, request_name: str, reply_name: str) -> Record:
 
 
 def _conversation(fields: _Remaining, turns: list[Any]) -> Conversation:
+    if media := [name for name in _MEDIA if fields.peek(name)]:
+        raise UserError(f"The conversation is about its {media[0]!r}, and these models read only text.")
     systems = [_text(fields.take(name), name) for name in _SYSTEM_PROMPTS]
     variables = parsed(fields.take("chat_template_kwargs") or {}, "chat_template_kwargs", dict)
     for name, older_name in (("tools", "functions"), ("documents", "documents")):
-        if given := fields.take(name) or fields.take(older_name):
-            variables[name] = [parsed(each, f"An entry of {name}", dict) for each in parsed(given, name, list)]
+        if entries := parsed(fields.take(name) or fields.take(older_name) or [], name, list):
+            variables[name] = [parsed(each, f"An entry of {name}", dict) for each in entries]
     return conversation(turns, "\n\n".join(filter(str.strip, systems)), variables)
 
 

@@ -32,8 +32,9 @@ def cached(key: Any, write: Callable[[Path], Facts]) -> tuple[Path, Facts]:
     root = _cache_folder()
     folder = root / hashlib.sha256(to_json([key, _code_checksum()]).encode()).hexdigest()[:32]
     try:
-        if _read_facts(folder) is None:
-            shutil.rmtree(folder, ignore_errors=True)
+        if folder.exists() and _read_facts(folder) is None:  # It is damaged.
+            shutil.rmtree(folder)
+        if not folder.exists():
             _delete_unused(root)
             _fill(folder, write)
         os.utime(folder)

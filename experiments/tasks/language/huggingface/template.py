@@ -54,7 +54,7 @@ class Template:
         """With `ask`, the text ends with the opening of the assistant's reply."""
         tokenizer = self._tokenizer.transformers
         preamble = _FIXED_DATE if "strftime_now" in self.source else ""
-        source = preamble + tokenizer.get_chat_template(tools=variables.get("tools"))
+        source = preamble + tokenizer.get_chat_template(tools=variables.get("tools")).removeprefix("\ufeff")
         try:
             with _time_limit():
                 text = tokenizer.apply_chat_template(

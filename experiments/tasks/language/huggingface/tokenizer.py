@@ -27,7 +27,7 @@ class PretrainedTokenizer:
         self._backend = self.transformers.backend_tokenizer
         self._backend.no_padding()
         self._backend.no_truncation()
-        self.vocab_size: int = len(self.transformers)
+        self.vocab_size: int = max(self._backend.get_vocab().values()) + 1
 
         framed = self._backend.encode("a", add_special_tokens=True).ids
         self.start_ids: Sequence[int] = framed[: next((framed.index(first) for first in self.encode("a")), 0)]
