@@ -1,5 +1,6 @@
 """Next-token prediction, as a task for the training loop."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -167,13 +168,24 @@ class LanguageTask(Task):
                 f"{self.architecture.max_length} positions. Use that many or fewer."
             )
         self.adapters = Adapters(lora_rank, config.lora_alpha) if lora_rank else None
-        self.graphdef, self.abstract_params = nnx.split(nnx.eval_shape(lambda: self._model(jax.random.key(0))))
         if self.adapters:
             self.frozen = base_patterns(self.abstract_params)
             self.policy = self.policy and adapted_policy(self.policy, architecture.head_name)
         self.total_steps = config.num_steps or 0  # until there is data to train on
         is_narrow = self.policy is not None and self.policy.activations.bits <= 16
         self.fuses_attention = is_narrow and has_fused_attention(jax.local_devices()[0])
+
+    @functools.cached_property
+    def _abstract_model(self) -> tuple[nnx.GraphDef, nnx.State]:
+        return nnx.split(nnx.eval_shape(lambda: self._model(jax.random.key(0))))
+
+    @property
+    def graphdef(self) -> nnx.GraphDef:
+        return self._abstract_model[0]
+
+    @property
+    def abstract_params(self) -> nnx.State:
+        return self._abstract_model[1]
 
     def _encoder(self) -> Encoder:
         if self.pretrained:

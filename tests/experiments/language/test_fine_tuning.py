@@ -232,4 +232,6 @@ def test_a_workdir_of_the_last_release_resumes_exports_and_predicts(read_weights
     assert train_and_evaluate(config, "run", devices=jax.devices()[:1]) == summary
 
     question, _, reply = Path("finished/sample.txt").read_text(encoding="utf-8").partition("<|endoftext|>a:")
-    assert printed("--workdir", "run", "--predict", question.removeprefix("u:"), "--config.batch_size=4") == f"{reply}\n"
+    assert (
+        printed("--workdir", "run", "--predict", question.removeprefix("u:"), "--config.batch_size=4") == f"{reply}\n"
+    )

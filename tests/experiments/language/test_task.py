@@ -55,7 +55,7 @@ def test_a_character_model_learns_to_write_the_text(text_file, tmp_path):
 
 
 def test_fine_tuning_in_fp8_exports_the_model_that_it_evaluated(gpt2, text_file, tmp_path):
-    config = finetune(gpt2, text_file, num_steps=30, learning_rate=0.01, sample_prompt="the cat")
+    config = finetune(gpt2, text_file, num_steps=30, learning_rate=0.01, sample_prompt="the cat", sample_tokens=1)
     summary, metrics = run(config, tmp_path / "run")
 
     exported = safetensors.numpy.load_file(tmp_path / "run/model/model.safetensors")
