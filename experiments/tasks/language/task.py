@@ -116,10 +116,8 @@ class LanguageTask(Task):
 
     @classmethod
     def for_export(cls, config: ConfigDict, workdir: Path) -> Self:
-        task = cls.for_finished_run(config, workdir, None)
-        if "pretrained" in config:  # An export is made from the original, and not from the export before it.
-            task._use_pretrained(config.pretrained)
-            assert task.pretrained
+        task = cls._without_data(config, workdir, uses_export=False)  # An export is made from the original.
+        if task.pretrained:
             task.pretrained.check(task.abstract_params, config.export)
         prompt = config.sample_prompt  # The default one comes from the data.
         task.prompt = task._encode_prompt(prompt, "sample_prompt") if prompt else np.zeros(0, np.int32)
@@ -128,17 +126,21 @@ class LanguageTask(Task):
     @classmethod
     def for_finished_run(cls, config: ConfigDict, workdir: Path, dataset: str | None) -> Self:
         """It reads the workdir alone: neither the training data nor the original model need still be there."""
-        task = cls.__new__(cls)
-        Task.__init__(task, config)
-        if "pretrained" in config:
-            exported = workdir.resolve() / "model"
-            task._use_pretrained(str(exported) if (exported / "config.json").exists() else config.pretrained)
-        else:
-            task._use_characters(CharacterTokenizer.load(workdir))
-        task.is_chat = (read_summary(workdir) or {}).get("chat", False)
+        task = cls._without_data(config, workdir, uses_export=(workdir / "model" / "config.json").exists())
         if dataset is not None:
             corpus = scoring_corpus(dataset, task._encoder(), task.architecture.max_length, config)
             task._set_data(corpus, eval_tokens=0)
+        return task
+
+    @classmethod
+    def _without_data(cls, config: ConfigDict, workdir: Path, uses_export: bool) -> Self:
+        task = cls.__new__(cls)
+        Task.__init__(task, config)
+        if "pretrained" in config:
+            task._use_pretrained(str(workdir.resolve() / "model") if uses_export else config.pretrained)
+        else:
+            task._use_characters(CharacterTokenizer.load(workdir))
+        task.is_chat = (read_summary(workdir) or {}).get("chat", False)
         return task
 
     def _choose_model(self, datasets: Sequence[Dataset], with_weights: bool = True) -> None:
