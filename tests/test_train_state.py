@@ -86,10 +86,10 @@ def test_small_increments_are_not_rounded_away(policy):
     )
 
 
-SIZES = (12, 6, 6, 4.0625, 4.0625, 3.0625, 2.09375, 4.0625, 4.0625, 4.0625)
+SIZES = {"fp32": 12, "bf16": 6, "fp16": 6, "fp8_compact": 3.0625, "fp8_minimal": 2.09375}
 
 
-@pytest.mark.parametrize(("policy", "size"), list(zip(PRESETS, SIZES, strict=True)))
+@pytest.mark.parametrize(("policy", "size"), [(policy, SIZES.get(policy, 4.0625)) for policy in PRESETS])
 def test_bytes_per_parameter(policy, size):
     params, _ = classification(Transformer(width=128), TOKENS)
     state = jax.eval_shape(lambda: create(policy, params=params))
