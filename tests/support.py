@@ -13,7 +13,7 @@ from scaled_training.core.guard import is_key
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 PRESETS = st.Policy.presets()
 # The others compute as `fp8` does.
-COMPUTE_PRESETS = ("fp32", "bf16", "fp16", "fp8", "mxfp8", "fp8_blockwise", "mxfp4", "nvfp4")
+COMPUTE_PRESETS = ("fp32", "bf16", "fp16", "fp8", "mxfp8", "fp8_blockwise", "mxfp4", "nvfp4", "int8")
 
 
 def normal(seed, *shape):

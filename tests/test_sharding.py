@@ -214,7 +214,7 @@ def test_shards_that_differ_by_2_to_the_20_sum_correctly():
     np.testing.assert_allclose(jax.jit(total)(x), [x.sum(0)] * 4, rtol=2e-3)
 
 
-@pytest.mark.parametrize("policy", ["fp16", "fp8", "mxfp8"])
+@pytest.mark.parametrize("policy", ["fp16", "fp8", "mxfp8", "int8"])
 @pytest.mark.parametrize("mapping", ["pmap", "inside shard_map", "around shard_map"])
 def test_a_data_parallel_step_written_by_hand(mapping, policy):
     def loss(w, x):

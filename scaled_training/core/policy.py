@@ -201,7 +201,6 @@ _PRESETS = {
     "bf16": _uniform(BFLOAT16),
     "fp16": _uniform(FLOAT16),
     "fp8": _FP8,
-    "int8": dataclasses.replace(_FP8, operands=INT8, gradient_operands=INT8, hadamard_size=32),
     "mxfp8": _in_blocks(_MX),
     "fp8_compact": _COMPACT,
     "fp8_minimal": dataclasses.replace(_COMPACT, params=_INT8_BLOCKS),
@@ -210,5 +209,6 @@ _PRESETS = {
     "nvfp4": _in_blocks(
         Format("e2m1", 16, scale="e4m3"), weight_operands=Format("e2m1", (16, 16), scale="e4m3"), **_FP4_RECIPE
     ),
+    "int8": dataclasses.replace(_FP8, operands=INT8, gradient_operands=INT8, hadamard_size=32),
 }
 DEFAULT_POLICY = _PRESETS["fp16"]

@@ -9,6 +9,7 @@ import optax
 import pytest
 import scipy.linalg
 from jax import lax
+from jax.sharding import AxisType
 
 import scaled_training as st
 from support import equations, l2_error, normal, operand_types
@@ -140,3 +141,13 @@ def test_a_frozen_weight_takes_one_byte_and_is_reported_on():
 def test_int8_without_blocks_is_for_both_operands_only(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(("policy", "w_spec"), [("int8", jax.P()), ("int8", jax.P(None, "x")), ("fp8", jax.P())])
+def test_four_devices_give_what_one_does(policy, w_spec, axis_type):
+    gradient = jax.jit(st.value_and_grad(lambda p, x: jnp.sum(jnp.tanh(x @ p["w"])), policy=policy))
+    mesh, want = jax.make_mesh((4,), ("x",), (axis_type,)), gradient({"w": W / 8}, X)
+    with jax.set_mesh(mesh):
+        got = gradient({"w": jax.device_put(W / 8, w_spec)}, jax.device_put(X, jax.P() if w_spec else jax.P("x")))
+    assert l2_error(got, want) < 3e-3

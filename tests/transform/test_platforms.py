@@ -112,6 +112,8 @@ def test_only_blackwell_gets_block_scaled_matmuls(policy, data, scale, for_card)
         ((8, 9), "fp8", 1, True, "f8 __cublas$lt$matmul$f8"),
         ((9, 0), "fp8", 1, True, "f8 __cublas$lt$matmul$f8"),
         ((9, 0), "fp8", 4, True, "f8 __cublas$lt$matmul$f8"),
+        ((8, 0), "int8", 1, True, "s8"),
+        ((9, 0), "int8", 4, True, "s8"),
         ((10, 0), "nvfp4", 4, True, "f4 __cudnn$blockScaledDot"),
         ((10, 0), "nvfp4", 1, False, "f4 __cudnn$blockScaledDot"),
         *[((10, 0), name, 1, on, "f8 __cudnn$blockScaledDot") for name in ("mxfp8", "mxfp4") for on in (True, False)],
@@ -161,7 +163,7 @@ def test_a_gpus_transposed_and_packed_operands_give_the_cpus_result(policy, as_t
     assert l2_error(jax.jit(gradients(policy, contract))(*args), on_cpu) < 1e-2
 
 
-@pytest.mark.parametrize("policy", sorted({*COMPUTE_PRESETS, "int8", "fp8_minimal"}))
+@pytest.mark.parametrize("policy", sorted({*COMPUTE_PRESETS, "fp8_minimal"}))
 def test_a_tpu_is_sent_no_type_that_it_lacks(policy):
     def create():
         return st.TrainState.create(apply_fn=None, params=PARAMS, tx=optax.adam(1e-3), policy=policy)

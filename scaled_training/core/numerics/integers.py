@@ -173,8 +173,9 @@ def _mixed(x: jax.Array, size: int) -> jax.Array:
 
     def in_bfloat16(groups: jax.Array) -> jax.Array:
         """Half the bytes, and still several bits finer than the integers."""
-        narrow = groups.astype(jnp.bfloat16) @ matrix.astype(jnp.bfloat16)
-        return narrow.astype(jnp.float32)
+        # XLA would merge all the transforms through the matrix that they share, into one that Triton can't tile.
+        groups, own_matrix = scheduling.barrier([groups.astype(jnp.bfloat16), jnp.asarray(matrix, jnp.bfloat16)])
+        return (groups @ own_matrix).astype(jnp.float32)
 
     return lax.platform_dependent(groups, cpu=in_float32, default=in_bfloat16).reshape(x.shape)
 
