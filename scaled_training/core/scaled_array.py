@@ -77,6 +77,13 @@ class ScaledArray:
         outer = {"outer_scale": self.outer_scale} if self.layout.has_outer_scale else {}
         return {"data": self.data, "scale": self.raw_scale, **outer}
 
+    def succeeding(self, old: ScaledArray) -> ScaledArray:
+        """This array, as the next version of the old one. A step that passes the guard on has no new one to write."""
+        new = ScaledArray.of(self.layout, **self.parts())
+        if isinstance(old._guard, jax.core.Tracer) and jnp.shape(old.raw_scale) == jnp.shape(self.raw_scale):
+            new._guard = old._guard
+        return new
+
     def _made_guard(self) -> Any:
         """Made on demand, as most arrays inside a trace are never flattened."""
         if self._guard is not _UNMADE:
@@ -221,7 +228,7 @@ def checked_parts(x: ScaledArray) -> tuple[jax.Array, ...]:
 
 
 def checked(x: ScaledArray) -> ScaledArray:
-    return ScaledArray.of(x.layout, *checked_parts(x))
+    return ScaledArray.of(x.layout, *checked_parts(x)).succeeding(x)
 
 
 def is_scaled(x: Any) -> bool:

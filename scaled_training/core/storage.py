@@ -85,7 +85,7 @@ def store(new: jax.Array, old: Any, seed: Any, keep_old: Any = False, stay_posit
         parts = scaling.narrow(new.astype(jnp.float32), old.format, seed=seed, stay_positive=stay_positive)
         if keep_old is not False:
             parts = [_select(keep_old, *pair) for pair in zip(old.parts().values(), parts, strict=True)]
-        return ScaledArray.of(old.layout, *parts)
+        return ScaledArray.of(old.layout, *parts).succeeding(old)
     old, new = jnp.asarray(old), jnp.asarray(new)
     if old.dtype.itemsize == 2 and new.dtype == jnp.float32:
         new = rounding.round_stochastic(new, Format(old.dtype), noise.noise_bits(seed, new.shape))

@@ -27,7 +27,7 @@ def emit(
     values = interpreter.run(program, dict(zip(program.inputs, inputs, strict=True)))
     counters = [value.data for value, node in zip(values, program.outputs, strict=True) if _is_counter(node)]
     results = zip(values, plan.exports, labels.results, strict=True)
-    return [exported(value, export, leaf.path, counters) for value, export, leaf in results]
+    return [exported(value, export, leaf.path, arguments, counters) for value, export, leaf in results]
 
 
 def _guarded(x: Any) -> Any:

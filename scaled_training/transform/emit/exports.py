@@ -9,6 +9,7 @@ from jax import lax
 
 from ...core import storage
 from ...core.formats import Format
+from ...core.layout import PLAIN
 from ...core.numerics import measuring, noise, rounding, scaling
 from ...core.paths import Path
 from ...core.scaled_array import ScaledArray
@@ -17,7 +18,7 @@ from ..plan.results import Export, Rounding
 from .value import Value
 
 
-def exported(value: Value, export: Export, path: Path, counters: Sequence[Any]) -> Any:
+def exported(value: Value, export: Export, path: Path, arguments: Sequence[Any], counters: Sequence[Any]) -> Any:
     """`counters` are the function's integer scalar results. With the path, they seed stochastic rounding."""
     if export.format is None:
         return jnp.asarray(value.wide)
@@ -25,11 +26,19 @@ def exported(value: Value, export: Export, path: Path, counters: Sequence[Any]) 
         return _rounded_to_nearest(value.float32, export.format)
     if export.rounding is Rounding.STOCHASTIC:
         x = value.float32
-        return storage.held_like(storage.to_scaled(x, export.format, _seed(x, path, counters)), export.like)
-    stored = value.stored_as(export.format)
-    if stored is None:  # a branch or a loop has widened it, and lost nothing
-        stored = storage.to_scaled(value.float32, export.format)
-    return storage.held_like(stored, export.like)
+        result = storage.to_scaled(x, export.format, _seed(x, path, counters))
+    else:
+        result = _as_stored(value, export.format)
+    if export.argument is None:
+        return storage.held_like(result, PLAIN)
+    old = arguments[export.argument]
+    return storage.held_like(result, old.layout).succeeding(old)
+
+
+def _as_stored(value: Value, format: Format) -> ScaledArray:
+    """If a branch or a loop has widened it, rounding it again loses nothing."""
+    stored = value.stored_as(format)
+    return storage.to_scaled(value.float32, format) if stored is None else stored
 
 
 def _rounded_to_nearest(x: jax.Array, format: Format) -> ScaledArray:

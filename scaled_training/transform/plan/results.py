@@ -6,7 +6,6 @@ import enum
 import jax.numpy as jnp
 
 from ...core.formats import FLOAT32, Format
-from ...core.layout import PLAIN, Layout
 from ..label import Labels
 
 
@@ -19,11 +18,11 @@ class Rounding(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Export:
-    """`like` is the layout of the argument that the result is a version of."""
+    """`argument` is the number of the one that the result is a version of, if any."""
 
     rounding: Rounding = Rounding.NONE
     format: Format | None = None
-    like: Layout = PLAIN
+    argument: int | None = None
 
 
 _PLAIN = Export()
@@ -67,10 +66,10 @@ def _as_version(labels: Labels, index: int, argument: int | None) -> Export:
     if leaf.stored is None or not node.has_type(jnp.floating):
         return _PLAIN
     if labels.stored.get(node) == leaf.stored:
-        return Export(Rounding.STORED, leaf.stored, leaf.layout)
+        return Export(Rounding.STORED, leaf.stored, argument)
     # What may as well be an activation is not squeezed into the 8 bits that an argument had.
     keeps_format = leaf.slot or leaf.stored.bits > 8 or (leaf.path and labels.versions.only_updates(argument, index))
-    return Export(Rounding.STOCHASTIC, leaf.stored if keeps_format else labels.policy.activations, leaf.layout)
+    return Export(Rounding.STOCHASTIC, leaf.stored if keeps_format else labels.policy.activations, argument)
 
 
 def _as_activation(labels: Labels, index: int) -> Export:
