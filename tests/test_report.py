@@ -104,7 +104,7 @@ if hasattr(os, "sched_setaffinity"):
 import jax, numpy as np, scaled_training as st
 
 x = np.ones((5000, 100), np.float32)
-x[-1000:] = 1e-9
+x[:, -20:] = 1e-9
 report = st.report(lambda x, w: jax.nn.relu(jax.nn.relu(x @ w).T).T @ w, policy="fp8")(x, np.eye(100, dtype=np.float32))
 print(report.rows[0]["tensors"][0]["underflow"], {row["layer"] for row in report.rows})
 """

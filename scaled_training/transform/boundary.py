@@ -27,6 +27,7 @@ class Leaf:
     is_differentiated: bool = False  # whether `st.grad` was asked for its gradient
     bytes: int = 0
     layout: Layout = PLAIN
+    argument: Path = ()  # which positional or keyword argument it is in
 
     @property
     def is_parameter(self) -> bool:
@@ -51,8 +52,8 @@ class Arguments:
         for (keys, x), (state, slot) in zip(traced, _places(tree), strict=True):
             stored, axes, layout = (x.format, jnp.ndim(x.raw_scale), x.layout) if is_scaled(x) else (None, 0, PLAIN)
             size = sum(part.size * part.dtype.itemsize for part in jax.tree.leaves(x))
-            is_differentiated = path_of(keys[:2]) in positions
-            self.leaves.append(Leaf(path_of(keys[2:]), state, slot, stored, axes, is_differentiated, size, layout))
+            path, argument = path_of(keys[2:]), path_of(keys[:2])
+            self.leaves.append(Leaf(path, state, slot, stored, axes, argument in positions, size, layout, argument))
 
     def avals(self) -> list[Any]:
         """The types that the user's function sees: a `ScaledArray` is float32."""

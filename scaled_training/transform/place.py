@@ -27,6 +27,7 @@ class Place:
       layer: the user's own names, such as linen's modules.
       tags: those that `st.grad` gave a forward product, and that its backward products inherit.
       is_backward: whether the step is in a backward pass.
+      is_outermost_backward: whether that pass is inside no other derivative, as a gradient that is only logged is.
       is_recomputed: whether `jax.checkpoint` repeats it there. Such a step counts as forward.
       is_differentiated: whether it is inside a derivative, in either pass.
       scope: the policy of the innermost scope.
@@ -36,6 +37,7 @@ class Place:
     layer: Path = ()
     tags: tuple[str, ...] = ()
     is_backward: bool = False
+    is_outermost_backward: bool = False
     is_recomputed: bool = False
     is_differentiated: bool = False
     is_strict: bool = False
@@ -52,7 +54,7 @@ def _entered(place: Place, entry: Any) -> Place:
         return _transformed(place, entry)
     name = entry.name
     if name == _RECOMPUTED:
-        return dataclasses.replace(place, is_backward=False, is_recomputed=True)
+        return dataclasses.replace(place, is_backward=False, is_outermost_backward=False, is_recomputed=True)
     if name == markers.STRICT_SCOPE:
         return dataclasses.replace(place, is_strict=True)
     if name.startswith(markers.TAG_PREFIX):
@@ -69,5 +71,6 @@ def _transformed(place: Place, entry: Any) -> Place:
     if entry == _JVP:
         return dataclasses.replace(place, is_differentiated=True)
     if entry == _TRANSPOSE:
-        return dataclasses.replace(place, is_backward=True)
+        is_outermost = place.is_outermost_backward or not place.is_differentiated
+        return dataclasses.replace(place, is_backward=True, is_outermost_backward=is_outermost)
     return place

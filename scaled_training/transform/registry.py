@@ -1,6 +1,6 @@
 """All that the passes know about each primitive: its family and its traits.
 
-Primitives go by name, as JAX doesn't export them all. No pass tests a name itself, so a new primitive needs only an
+Primitives go by name, as JAX doesn't export them all. A new primitive, unless it calls a sub-program, needs only an
 entry in `_FAMILIES`, and one in `_TRAITS` for each trait that it has.
 """
 

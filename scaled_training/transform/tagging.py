@@ -28,14 +28,17 @@ def tagged(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _call_tagged(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    def closure() -> Any:
+    returned = []
+
+    def closure() -> list[Any]:
         # Rebuilt, so that NNX's variables belong to this trace and may be changed.
         own_args, own_kwargs = jax.tree.map(lambda x: x, (args, kwargs))
-        return fn(*own_args, **own_kwargs)
+        returned.append(jax.tree.flatten(fn(*own_args, **own_kwargs)))
+        return [leaf for leaf in returned[0][0] if isinstance(leaf, jax.core.Tracer)]
 
-    traced, shapes = jax.make_jaxpr(closure, return_shape=True)()
-    jaxpr, consts = open_jaxpr(_with_tags(traced, itertools.count()))
-    return jax.tree.unflatten(jax.tree.structure(shapes), jax.core.eval_jaxpr(jaxpr, consts))
+    jaxpr, consts = open_jaxpr(_with_tags(jax.make_jaxpr(closure)(), itertools.count()))
+    computed, (leaves, treedef) = iter(jax.core.eval_jaxpr(jaxpr, consts)), returned[0]
+    return jax.tree.unflatten(treedef, [next(computed) if isinstance(x, jax.core.Tracer) else x for x in leaves])
 
 
 def _with_tags(param: Any, numbers: Iterator[int]) -> Any:

@@ -48,8 +48,8 @@ def test_fp8_rounds_values_to_e4m3_and_gradients_to_e5m2(kind):
     def by_rows(x, dtype):
         return np.stack([rounded(row, dtype) for row in x])
 
-    x, w, g = by_rows(X, E4M3), by_rows(W.T, E4M3).T, by_rows(G, E5M2)
-    assert worst_error(forward_and_backward("fp8", kind), (x @ w, g @ w.T, x.T @ g)) < 1e-6
+    x, w, g_rows, g_columns = by_rows(X, E4M3), by_rows(W.T, E4M3).T, by_rows(G, E5M2), by_rows(G.T, E5M2).T
+    assert worst_error(forward_and_backward("fp8", kind), (x @ w, g_columns @ w.T, x.T @ g_rows)) < 1e-6
 
 
 @pytest.mark.parametrize("kind", ["matmul", "convolution"])

@@ -35,15 +35,19 @@ def formats(fn, *args, policy="fp8"):
     return found
 
 
-@pytest.mark.parametrize("is_returned", [False, True])
-def test_a_median_that_is_not_trained_on_changes_no_gradient(is_returned):
+def saliency(h):
+    return jax.grad(jax.nn.logsumexp)(lax.stop_gradient(h))
+
+
+@pytest.mark.parametrize(("log", "is_returned"), [(jnp.median, False), (jnp.median, True), (saliency, True)])
+def test_a_value_that_is_not_trained_on_changes_no_gradient(log, is_returned):
     def loss(params, log):
         h = hidden(params, X)
         logged = log(h)
         return jnp.mean((h @ params["head"]) ** 2), logged if is_returned else None
 
     gradient = jax.jit(st.grad(loss, has_aux=True, policy="fp8"), static_argnums=1)
-    assert_same_bits(gradient(PARAMS, jnp.median)[0], gradient(PARAMS, lambda h: None)[0])
+    assert_same_bits(gradient(PARAMS, log)[0], gradient(PARAMS, lambda h: None)[0])
 
 
 def test_a_median_that_is_trained_on_gets_its_bits():
@@ -69,6 +73,7 @@ LOSSES = {
     "sigmoid": lambda y: optax.sigmoid_binary_cross_entropy(y, X > 0).mean(),
     "squares": lambda y: jnp.vdot(y - X, y - X),
     "linear": jnp.sum,
+    "pooled": lambda y: jnp.sum((jax.nn.one_hot(jnp.arange(16) // 4, 4).T @ y) ** 2),
     "contrastive": lambda y: -jax.nn.log_softmax(y[:8] @ y[8:].T).trace(),
 }
 EVALUATIONS = {
@@ -172,6 +177,18 @@ def test_an_ambiguous_override_is_an_error_and_tags_resolve_it():
         st.plan(norm(jax.grad), WIDE_K)(QKV)
     assert st.plan(norm(st.grad), WIDE_K)(QKV).products[-1]["layer"] == "q"
     assert st.plan(norm(jax.grad), "fp8")(QKV).products[-1]["reason"] == "policy"
+
+
+def test_tagging_leaves_aux_that_is_no_array_as_it_is():
+    aux = {"mode": "train", "type": jnp.float16, "count": 2**40}
+    assert st.grad(lambda params: (logits(params, X).sum(), aux), has_aux=True)(PARAMS)[1] == aux
+
+
+def test_an_override_reaches_a_plain_weight_that_an_adapter_is_merged_into():
+    policy = st.Policy.of("fp8").override({"head": "fp32"})
+    assert formats(lambda p, x: x @ (p["head"] + p["first"] @ p["second"]), PARAMS, X, policy=policy)["head"] == {
+        "float32"
+    }
 
 
 def test_results_beside_a_train_state_are_plain():

@@ -187,8 +187,7 @@ def test_the_bytes_that_a_small_transformer_keeps(policy, size):
         for e in jax.make_jaxpr(st.grad(loss, policy=policy))(scaled(params), TOKENS).eqns
         if e.primitive.name == "scaled_training_barrier" and len(e.invars) > 1
     )
-    emitted = sum(x.aval.size * x.aval.dtype.itemsize for x in barrier.invars)
-    assert plan.kept_bytes <= emitted <= plan.kept_bytes + 200  # and their scales
+    assert sum(x.aval.size * x.aval.dtype.itemsize for x in barrier.invars if x.aval.size > 2 * TOKENS.size) == size
     residuals = jax.tree.leaves(jax.eval_shape(lambda params: jax.vjp(loss, params, TOKENS)[1], params))
     assert size < (0.6 if policy == "fp32" else 0.3) * sum(x.size * x.dtype.itemsize for x in residuals)
 

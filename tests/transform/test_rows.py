@@ -19,6 +19,11 @@ def attend(x):
     return jax.nn.dot_product_attention(*[x[None, :, None] / 100] * 3, is_causal=True)[0, :, 0]
 
 
+def one_hot_dispatch(x):
+    slots = jax.nn.one_hot(7 - jnp.arange(8), 8)
+    return jnp.einsum("ts,td->sd", slots, x)[::-1]
+
+
 LAYERS = {
     "dense": jnp.matmul,
     "weights on the left": lambda x, w: jax.vmap(lambda row: w @ row)(x),
@@ -29,6 +34,8 @@ LAYERS = {
     "ragged": lambda x, w: lax.ragged_dot(x, jnp.stack([w, w.T]), np.int32([2, 6])),
     "scanned": lambda x, w: lax.scan(lambda x, w: (x @ w, None), x, jnp.stack([w, w.T]))[0],
     "a router": lambda x, w: x * lax.top_k(x @ w, 1)[0] / 100,
+    "one-hot dispatch": lambda x, w: one_hot_dispatch(x) @ w,
+    "linear attention": lambda x, w: jnp.tril(jax.nn.sigmoid((x @ w / 1e6) @ x.T)) @ x,
     "causal attention": lambda x, w: attend(x @ w),
     "a causal convolution": lambda x, w: (
         lax.conv_general_dilated(x.T[None], w[..., None] * jnp.ones(2), [1], [(1, 0)])[0].T
@@ -66,3 +73,18 @@ def test_a_row_of_zeros_still_gets_its_gradient(policy):
     gradient = jax.grad(lambda params, x: jnp.sum((x @ params["first"]) * X), (0, 1))
     got, want = jax.jit(st.autoscale(gradient, policy=policy))(PARAMS, x), gradient(PARAMS, x)
     assert l2_error(got[1][4:], want[1][4:]) < 0.1 and l2_error(got[0], want[0]) < 0.1
+
+
+def test_a_batch_in_a_dictionary_is_not_taken_for_the_weight():
+    apply = jax.jit(st.autoscale(lambda p, batch: jax.vmap(lambda x: p["first"] @ x)(batch["x"]), policy="fp8"))
+    assert_same_bits(apply(PARAMS, {"x": X})[:4], apply(PARAMS, {"x": PADDED})[:4])
+
+
+def test_padding_erases_no_gradient_that_a_custom_rule_recomputes():
+    def block(params, x):
+        return jax.nn.relu(x @ params["first"]) @ params["second"]
+
+    recomputing = jax.custom_vjp(block)
+    recomputing.defvjp(lambda *args: (block(*args), args), lambda args, g: jax.vjp(block, *args)[1](g))
+    gradient = jax.grad(lambda params, x: jnp.sum((recomputing(params, x) @ params["head"])[:4] ** 2))
+    assert l2_error(jax.jit(st.autoscale(gradient, policy="fp8"))(PARAMS, PADDED), gradient(PARAMS, PADDED)) < 0.25

@@ -48,7 +48,10 @@ class Labels:
         self.versions = Versions(flow, program, arguments, results)
 
         twins = Twins(flow, self.weights, dict(zip(program.outputs, results, strict=True)))
-        self._find_demands(twins, given)
+        effects = [node for step in flow.steps if step.origin.has_effects for node in step.inputs]
+        self.live = flow.ancestors([*program.outputs, *effects])
+        self._training = find_training(flow, self.live, twins)
+        self._of_training, self._of_all = self._find_demands(given)
         self._roles = Roles(policy, self.weights, twins, self._training, self._needs_of)
 
     def demands_on(self, node: Node) -> Demands:
@@ -59,21 +62,16 @@ class Labels:
         """One role, unless a backward product has several possible twins."""
         return self._roles.of(step)
 
-    def _find_demands(self, twins: Twins, given: dict[Node, Leaf]) -> None:
+    def _find_demands(self, given: dict[Node, Leaf]) -> tuple[Demands, Demands]:
+        """Those within the part that trains, and those within the whole program."""
         flow, outputs = self.flow, self.program.outputs
-        effects = [node for step in flow.steps if step.origin.has_effects for node in step.inputs]
-        self.live = live = flow.ancestors([*outputs, *effects])
-        self._training = find_training(flow, live, twins)
-
         parameters = flow.downstream(node for node, leaf in given.items() if leaf.is_parameter)
-        ours = self.derived | parameters
-        fed_back = [outputs[index] for index in self.versions.fed_back]
+        facts = self.gradients, self.layers, self.derived | parameters
         returned_gradients = [node for node in outputs if node in self.gradients]
-        self._of_training = Demands(
-            flow.making(self._training), self.gradients, self.layers, ours, returned=returned_gradients, fed_back=[]
-        )
-        self._of_all = Demands(
-            flow.making(live | self._training), self.gradients, self.layers, ours, returned=outputs, fed_back=fed_back
+        fed_back = [outputs[index] for index in self.versions.fed_back]
+        return (
+            Demands(flow.making(self._training), *facts, returned=returned_gradients, fed_back=[]),
+            Demands(flow.making(self.live | self._training), *facts, returned=outputs, fed_back=fed_back),
         )
 
     def _needs_of(self, product: Step) -> frozenset[Need]:

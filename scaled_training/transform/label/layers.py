@@ -14,6 +14,8 @@ class Layers:
         self._weights = weights
         forward = [step for step in flow.steps if not step.place.is_backward]
         self._activations = flow.downstream((step.result for step in forward if step.is_product), _is_forward)
+        given = [node for node in flow.readers if node not in flow.maker and node.shape]
+        self._from_floats = flow.downstream(given)
         lookups = [step for step in forward if step.has(Trait.LOOKS_UP) and step.inputs[0] in weights]
         self._after_a_layer = self._activations | flow.downstream((step.result for step in lookups), _is_forward)
         slices = [step.result for step in forward if isinstance(step, Slice)]
@@ -22,6 +24,10 @@ class Layers:
     def __contains__(self, product: Step) -> bool:
         has_rows = any(axes.free for axes in factor_axes(product))
         return has_rows and not product.place.is_backward and bool(self._weights_of(product))
+
+    def combines_rows(self, product: Step) -> bool:
+        """Whether it may sum over examples or tokens, as a product without weights may."""
+        return not self._weights_of(product)
 
     def last_in(self, flow: Flow) -> set[Node]:
         """The results of the products that have a layer before them, and none after them in this part of the program.
@@ -43,8 +49,19 @@ class Layers:
 
     def _weights_of(self, product: Step) -> list[Node]:
         """Its factors that come from no earlier layer, or are versions of an argument, as a merged LoRA's are."""
+        if self._picks_rows(product):
+            return []
         factors = [node for node in product.factors if node in self._weights or node not in self._activations]
         return [node for node in factors if node not in self._after_a_layer] or factors
+
+    def _picks_rows(self, product: Step) -> bool:
+        """Whether it sums the rows of an activation by a mask, such as one-hot rows, that is made of no float array."""
+        for mask, other, axes in zip(product.factors[::-1], product.factors, factor_axes(product), strict=True):
+            is_mask = mask not in self._from_floats and mask not in self._activations
+            is_table = other in self._weights and other not in self._after_a_layer
+            if is_mask and not is_table and len(other.shape) - 1 not in axes.contracted:
+                return not product.has(Trait.CONVOLVES)
+        return False
 
 
 def _is_forward(step: Step, operand: Node) -> bool:

@@ -24,9 +24,9 @@ class Need(enum.Enum):
     ANGLE = enum.auto()  # it feeds a sine, where many turns leave few bits for the last one
     RANKING = enum.auto()  # it feeds `top_k`, `argmax` or `sort`, as a router does
     SOFTMAX = enum.auto()  # it feeds a softmax, which turns an error in a logit into a ratio
-    PREDICTION = enum.auto()  # it is a last layer that feeds a ranking, and no gradient depends on that
     PROBABILITIES = enum.auto()  # it averages with a softmax's result
     LAST_LAYER = enum.auto()  # no later layer averages its errors out
+    COMBINES_ROWS = enum.auto()  # it may sum over tokens, and in 8 bits they would then share a scale
 
 
 class Needs:
@@ -35,6 +35,7 @@ class Needs:
     def __init__(self, flow: Flow, gradients: set[Node], layers: Layers) -> None:
         self._flow, self._gradients = flow, gradients
         self._forward = [step for step in flow.steps if not step.place.is_backward]
+        self._products = [step for step in self._forward if step.is_product]
         exponentials = self._softmax_exponentials()
         angles = self._angles()
         ranked = self._back_to_products(self._ranked_operands())
@@ -43,6 +44,7 @@ class Needs:
 
         last_layers = layers.last_in(flow)
         is_evaluation = not any(step.place.is_backward for step in flow.steps)
+        # Training's head has no ranking after it, so an evaluation's `argmax` asks nothing of its own.
         predictions = last_layers & ranked if is_evaluation else set()
         self._results_with = {
             Need.REQUEST: {step.result for step in flow.products if _asks_for_float32(step.params["precision"])},
@@ -50,9 +52,9 @@ class Needs:
             Need.ANGLE: angles,
             Need.RANKING: ranked - predictions,
             Need.SOFTMAX: logits,
-            Need.PREDICTION: predictions,
             Need.PROBABILITIES: self._averages(exponentials),
             Need.LAST_LAYER: last_layers,
+            Need.COMBINES_ROWS: {step.result for step in self._products if layers.combines_rows(step)},
         }
 
     def of(self, product: Step) -> frozenset[Need]:
@@ -72,7 +74,7 @@ class Needs:
 
     def _averages(self, exponentials: list[Step]) -> set[Node]:
         probabilities = self._flow.downstream((step.result for step in exponentials), _weighs)
-        return {step.result for step in self._forward if step.is_product and not probabilities.isdisjoint(step.inputs)}
+        return {step.result for step in self._products if not probabilities.isdisjoint(step.inputs)}
 
     def _ranked_operands(self) -> list[Node]:
         """What `sort` only carries along is not ranked."""
@@ -96,7 +98,7 @@ class Needs:
         """Sums of whole numbers, such as one-hot rows, that are written as a product with a vector."""
         converted = [step.result for step in self._having(Trait.CASTS) if not step.inputs[0].has_type(jnp.inexact)]
         whole = self._flow.downstream(converted, through_moves)
-        sums = [step for step in self._forward if step.is_product and has_a_vector(step)]
+        sums = [step for step in self._products if has_a_vector(step)]
         return {step.result for step in sums if not whole.isdisjoint(step.factors)}
 
 

@@ -6,12 +6,12 @@ from .twins import Twins
 
 
 def find_training(flow: Flow, live: set[Node], twins: Twins) -> set[Node]:
-    """The live nodes of the backward passes, and all that they depend on.
+    """The live nodes of the outermost backward passes, and all that they depend on.
 
     A gradient may not read a forward product: a linear loss's last one, or one that it recomputes. Those count too, as
     their twins take their formats.
     """
-    backward = [step for step in flow.steps if step.place.is_backward]
+    backward = [step for step in flow.steps if step.place.is_outermost_backward]
     training = flow.ancestors(node for step in backward for node in step.outputs if node in live)
     unread = []
     for step in flow.products:

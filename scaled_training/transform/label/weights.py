@@ -13,6 +13,8 @@ from ..flow import Carry, Flow, Link, is_linear
 from ..program import Node, Step
 from ..registry import Family, Trait
 
+_FLAX_NAMES = frozenset({"params", "kernel", "embedding"})
+
 
 class Weights:
     """The nodes that are versions of named or differentiated arguments: transposed, sliced, cast or normalized."""
@@ -43,25 +45,24 @@ class Weights:
         return sorted(leaves, key=lambda leaf: not leaf.is_parameter)
 
     def factor_of(self, product: Step) -> Node | None:
-        """Its weight. Where both factors are arguments: a declared parameter, a named one, the right-hand one."""
+        """Its weight. Where both factors are arguments, that is the likelier one, or else the right-hand one."""
         factors = [node for node in reversed(product.factors) if node in self]
         return max(factors, key=self._likeness, default=None)
 
     def has_certain_weight(self, product: Step) -> bool:
-        """Whether `factor_of` can't be a batch: it is the one declared parameter, or else named and on the right."""
-        weight = self.factor_of(product)
-        if weight is None or weight in self._activations or not all(leaf.path for leaf in self.leaves(weight)):
-            return False
-        declared = [node for node in product.factors if any(leaf.is_parameter for leaf in self.leaves(node))]
-        is_the_parameter = declared == [weight] and all(leaf.is_parameter for leaf in self.leaves(weight))
-        return is_the_parameter or weight is product.factors[1]
+        """Whether one factor alone is known to be a parameter. A name isn't enough: a batch may be a dictionary too."""
+        return sum(map(self._is_certain, product.factors)) == 1
 
     def module_of(self, product: Step) -> Path:
         """Attention multiplies what `attn/query` made by what `attn/key` made, so that product belongs to `attn`."""
         return self._modules.get(product, ())
 
-    def _likeness(self, node: Node) -> tuple[bool, bool]:
-        return max((leaf.is_parameter, bool(leaf.path)) for leaf in self.leaves(node))
+    def _is_certain(self, node: Node) -> bool:
+        leaves = self.leaves(node)
+        return bool(leaves) and node not in self._activations and all(map(_is_known_parameter, leaves))
+
+    def _likeness(self, node: Node) -> tuple[bool, bool, bool]:
+        return max((self._is_certain(node), leaf.is_parameter, bool(leaf.path)) for leaf in self.leaves(node))
 
     def _follow(self, step: Step) -> None:
         mixes_in_activations = self._mixes_in_activations(step)
@@ -84,8 +85,11 @@ class Weights:
         """An embedding does, and so does a product, unless it merges two parameters as LoRA may."""
         if not step.is_product:
             return step.has(Trait.LOOKS_UP)
-        are_parameters = [any(leaf.is_parameter for leaf in self.leaves(node)) for node in step.factors]
-        return not all(are_parameters)
+        if not all(node in self and node not in self._activations for node in step.factors):
+            return True
+        leaves = [leaf for node in step.factors for leaf in self.leaves(node)]
+        are_of_one_tree = len({leaf.argument for leaf in leaves}) == 1
+        return not (are_of_one_tree or all(leaf.is_parameter for leaf in leaves))
 
     def _name_modules(self, flow: Flow) -> dict[Step, Path]:
         made_by: dict[Node, Path] = {}
@@ -102,6 +106,11 @@ class Weights:
                 if step.is_product and len(paths) == 2:
                     modules[step] = shared
         return modules
+
+
+def _is_known_parameter(leaf: Leaf) -> bool:
+    """It was declared one, or has a name that Flax gives to parameters."""
+    return bool(leaf.path) and (leaf.is_parameter or not _FLAX_NAMES.isdisjoint(leaf.path))
 
 
 def _sources_of_version(step: Step, mixes_in_activations: bool) -> list[Node]:

@@ -21,14 +21,16 @@ class Remedy:
 
     Attributes:
       reason: what `st.plan` says.
-      least: the format that narrower operands are widened to. None is the policy's `activations`.
+      least: the format that narrower operands are widened to.
+      follows_activations: whether they take the policy's `activations` instead, which may be finer.
       wide_result: whether its result is float32.
       is_exact: whether it must use all of float32's bits.
       applies: whether the remedy is for this product, which may be the one with the need or its backward twin.
     """
 
     reason: str
-    least: Format | None
+    least: Format
+    follows_activations: bool = False
     wide_result: bool = False
     is_exact: bool = False
     applies: Callable[[Step, Role], bool] = lambda product, role: True
@@ -48,11 +50,11 @@ REMEDIES = {
     Need.REQUEST: Remedy("asks for precision", FLOAT32, wide_result=True),
     Need.INTEGER: Remedy("becomes an integer", FLOAT32, wide_result=True, is_exact=True, applies=_is_forward),
     Need.ANGLE: Remedy("feeds a sine", FLOAT32, wide_result=True, is_exact=True, applies=_is_forward),
-    Need.RANKING: Remedy("feeds a ranking", None, wide_result=True),
+    Need.RANKING: Remedy("feeds a ranking", BFLOAT16, follows_activations=True, wide_result=True),
     Need.SOFTMAX: Remedy("feeds a softmax", BFLOAT16),
-    Need.PREDICTION: Remedy("is the last layer", BFLOAT16, wide_result=True),
     Need.PROBABILITIES: Remedy("averages with a softmax", BFLOAT16, applies=_has_no_weights),
     Need.LAST_LAYER: Remedy("is the last layer", BFLOAT16),
+    Need.COMBINES_ROWS: Remedy("may sum over tokens", BFLOAT16),
 }
 
 
@@ -77,10 +79,9 @@ def _plan_product(step: Step, labels: Labels, role: Role) -> Product:
     policy = role.policy
     remedies = [remedy for need, remedy in REMEDIES.items() if need in role.needs and remedy.applies(step, role)]
     formats, reason = _formats_by_policy(step, labels, role), role.chosen_by or "policy"
-    if remedies and not role.chosen_by:
-        least = remedies[0].least
-        if formats[0].bits < (least or BFLOAT16).bits:
-            formats, reason = [least or policy.activations] * 2, remedies[0].reason
+    if remedies and not role.chosen_by and formats[0].bits < remedies[0].least.bits:
+        widened = policy.activations if remedies[0].follows_activations else remedies[0].least
+        formats, reason = [widened, widened], remedies[0].reason
     if formats[0] == INT8 and not _has_integer_kernel(step):
         formats, reason = [BFLOAT16] * 2, "has no int8 form"
 
@@ -105,7 +106,7 @@ def _plan_product(step: Step, labels: Labels, role: Role) -> Product:
         gives_weight_gradient=role.gives_weight_gradient,
         early_operand=_early_operand(step, labels),
         aligned_operand=_aligned_operand(step, labels),
-        balances=step.place.is_backward and not (role.weight and role.weight_is_certain),
+        balances=step.place.is_backward and role.weight is None,
         hadamard_size=policy.hadamard_size if _mixes_terms(step, lhs.format, role) else 0,
     )
 

@@ -17,8 +17,10 @@ def row_axes(step: Step, side: int, format: Format, role: Role, labels: Labels) 
     node, axes = step.factors[side], factor_axes(step)[side]
     if not _takes_row_scales(step, format, role, labels) or _is_shared_by_examples(node, axes, role):
         return None
-    is_from_forward_pass = step.place.is_backward and node not in labels.gradients
-    return axes.free if role.sums_over_examples or is_from_forward_pass else axes.contracted
+    if not step.place.is_backward:
+        return axes.contracted
+    is_gradient_beside_a_weight = node in labels.gradients and role.weight is not None
+    return axes.contracted if is_gradient_beside_a_weight else axes.free
 
 
 def has_row_scales(product: Product) -> bool:
