@@ -17,7 +17,7 @@ _GAINED_FIELDS: dict[tuple[str, ...], dict[str, Any]] = {
         "lora_alpha": 32.0,
         "export": "float32",
         "num_epochs": None,
-        "share_history": False,
+        "share_history": None,  # It acts as false, and marks the run for `with_earlier_defaults`.
         "export_checkpoint": "last",
     },
 }
@@ -37,12 +37,12 @@ def migrated(saved: Mapping[str, Any]) -> dict[str, Any]:
 def with_earlier_defaults(config: ConfigDict, saved: Mapping[str, Any]) -> ConfigDict:
     """Lets the command that began a fine-tune go on with it, though the defaults that it relied on have changed.
 
-    Such a run doesn't share history, and has no `num_epochs`. Any other config is returned as it is.
+    Such a run's `share_history` stays None, even once it is extended. Any other config is returned as it is.
     """
-    if saved.get("share_history", True) or "share_history" not in config:
+    if saved.get("share_history", True) is not None or "share_history" not in config:
         return config
     config = copy.deepcopy(config)
-    config.share_history = False
+    config.share_history = None
     if config.sequence_length is None:
         config.sequence_length = saved["sequence_length"]
     if saved["num_epochs"] is None and config.num_epochs == 1:

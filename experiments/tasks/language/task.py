@@ -191,7 +191,7 @@ class LanguageTask(Task):
 
     def _encoder(self) -> Encoder:
         if self.pretrained:
-            return Encoder(self.tokenizer, self.pretrained.chat, self.config.share_history)
+            return Encoder(self.tokenizer, self.pretrained.chat, bool(self.config.share_history))
         return Encoder(self.tokenizer)
 
     def _set_data(self, corpus: Corpus, eval_tokens: int) -> None:

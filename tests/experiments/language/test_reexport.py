@@ -11,6 +11,7 @@ import pytest
 from scaled_training.experiments import UserError, load_config, train_and_evaluate
 from scaled_training.experiments.tasks.language.huggingface import export
 from scaled_training.experiments.tasks.language.task import LanguageTask
+from scaled_training.experiments.training.steps import Steps
 from scaled_training.experiments.workdir import folder
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -75,3 +76,18 @@ def test_predicting_from_a_bucket_needs_no_exported_weights(monkeypatch):
         task = LanguageTask.for_finished_run(config, local, None)
         assert not list(local.rglob("*.safetensors"))
     assert task.init_lazily(jax.random.key(0))[0].keys() == task.abstract_params.keys()
+
+
+@pytest.fixture
+def scored(monkeypatch):
+    """Runs that take no step and compile nothing, for what a workdir knows of its config and its inputs."""
+    monkeypatch.setattr(Steps, "evaluate", lambda self, state: {"test_loss": 1.0})
+    monkeypatch.setattr(LanguageTask, "finish", lambda self, params, variables, workdir: {})
+    return lambda **overrides: run(**{"workdir": "new", "num_steps": 0, "lora_rank": 0} | overrides)
+
+
+@pytest.mark.parametrize("change", [{"share_history": True}, {"sequence_length": None}])
+def test_only_an_earlier_releases_run_gets_its_defaults_back(scored, change):
+    scored(share_history=False)
+    with pytest.raises(UserError, match=f"(?s)another config.*{next(iter(change))}"):
+        scored(**{"share_history": False} | change)
