@@ -110,6 +110,9 @@ class LanguageTask(Task):
 
     def input_digests(self) -> dict[str, Input]:
         inputs = super().input_digests() if self.data_fingerprint else {}
+        if self.corpus and self.corpus.has_validation_files:
+            field = "validation_dataset" if self.config.validation_dataset else "dataset"
+            inputs["validation data"] = Input(field, self.corpus.validation_fingerprint())
         if self.pretrained:
             inputs["base model"] = Input("pretrained", self.pretrained.fingerprint())
         return inputs

@@ -91,3 +91,19 @@ def test_only_an_earlier_releases_run_gets_its_defaults_back(scored, change):
     scored(share_history=False)
     with pytest.raises(UserError, match=f"(?s)another config.*{next(iter(change))}"):
         scored(**{"share_history": False} | change)
+
+
+def test_a_run_knows_which_text_it_held_out(scored):
+    text = Path("text.txt").read_text()
+    first, second = text.index(" ", 500), text.index(" ", 1000)
+
+    def split(train, validation):
+        Path("a.txt").write_text(train)
+        Path("b.txt").write_text(validation)
+        return scored(dataset="a.txt", validation_dataset="b.txt")
+
+    assert split(text[:first], text[first:]) == split(text[:first], text[first:])
+    with pytest.raises(UserError, match="whose data and validation data changed"):
+        split(text[:second], text[second:])
+    with pytest.raises(UserError, match=r"(?s)whose validation data changed.*validation_dataset=b\.txt"):
+        split(text[:first], text[second:])

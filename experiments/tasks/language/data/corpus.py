@@ -44,11 +44,21 @@ class Corpus:
     largest_id: int
     learned_ids: frozenset[int]
     has_conversations: bool
+    has_validation_files: bool = False  # Otherwise the end of the training data is held out.
 
     def fingerprint(self) -> str:
+        """Of the training files, with any part of them that is held out."""
         digest = hashlib.sha256()
         if self.train:
             self.train.add_to(digest, is_training=True)
+        if self.has_validation_files:
+            digest.update(b"Nothing is held out.")
+        else:
+            self.validation.add_to(digest, is_training=False)
+        return digest.hexdigest()
+
+    def validation_fingerprint(self) -> str:
+        digest = hashlib.sha256()
         self.validation.add_to(digest, is_training=False)
         return digest.hexdigest()
 

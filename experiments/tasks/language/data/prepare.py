@@ -119,6 +119,7 @@ def _corpus(parts: Sequence[_Tokenized], train: Rows | None, validation: Rows) -
         largest_id=max(part.facts["largest_id"] for part in parts),
         learned_ids=frozenset(parts[0].facts["learned_ids"]),
         has_conversations=parts[0].store is not None and parts[0].facts["has_conversations"],
+        has_validation_files=len(parts) > 1,
     )
 
 
