@@ -6,6 +6,7 @@ If the process dies while it moves, the next one to open the ledger completes th
 """
 
 import contextlib
+import functools
 import os
 import uuid
 from collections.abc import Collection, Iterable, Mapping
@@ -151,6 +152,21 @@ class Ledger:
         if name not in self.files or not path.exists() or path.is_dir():
             return False
         return self.files[name] is None or self.files[name] == checksum(path)
+
+
+def without_runs_files(paths: Iterable[Path]) -> list[Path]:
+    """The local `paths`, apart from those that were written as part of a workdir in which they lie."""
+
+    @functools.cache
+    def written_in(folder: Path) -> set[str]:
+        return {name for path in (folder / FOLDER).glob("*.json") for name in Ledger(folder, path.stem).files}
+
+    def is_written(path: Path, folder: Path) -> bool:
+        names = written_in(folder)
+        name = path.relative_to(folder).as_posix() if names else ""
+        return name in names or name.startswith(("checkpoints/", "events.out.tfevents."))
+
+    return [path for path in paths if not any(is_written(path.absolute(), each) for each in path.absolute().parents)]
 
 
 def _is_taken(path: Path) -> bool:

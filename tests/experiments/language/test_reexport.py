@@ -107,3 +107,17 @@ def test_a_run_knows_which_text_it_held_out(scored):
         split(text[:second], text[second:])
     with pytest.raises(UserError, match=r"(?s)whose validation data changed.*validation_dataset=b\.txt"):
         split(text[:first], text[second:])
+
+
+@pytest.mark.parametrize(("dataset", "workdir"), [("data", "data/run"), ("data", "data"), ("data/**/*.*l", "data/run")])
+def test_a_runs_own_files_do_not_join_its_data(scored, dataset, workdir):
+    Path("data").mkdir()
+    Path("data/documents.jsonl").write_text('{"text": "the cat"}\n' * 2)
+    assert scored(dataset=dataset, workdir=workdir) == scored(dataset=dataset, workdir=workdir)
+
+
+def test_a_link_to_a_folder_above_brings_no_other_data(preview):
+    Path("data").mkdir()
+    Path("data/a.txt").write_text("ab")
+    Path("data/up").symlink_to("..")
+    assert preview("data") == ["a«b»"]

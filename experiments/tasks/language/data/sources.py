@@ -3,12 +3,15 @@
 import glob
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from ....data.download import download
+from ....data.listing import walk
 from ....errors import Missing, UserError
 from ....training.devices import say
+from ....workdir.ledger import without_runs_files
 from ..extra import needing_the_extra
 
 TFDS_NAME = "tiny_shakespeare"
@@ -77,10 +80,10 @@ def _parts(dataset: str) -> dict[str, list[Path]]:
         files = download(TFDS_NAME, advice="Pass --config.dataset=FILE to train on a text file instead.")
         return {"train": [files["input.txt"]]}
     if path.is_dir():
-        return _by_split(dataset, _matches(f"{glob.escape(str(path))}/**"))
+        return _by_split(dataset, _data_files(walk(path)))
     if path.exists():
         raise UserError(f"The dataset {dataset!r} is not a regular file. Save it to one, as it is read more than once.")
-    if matches := _matches(str(path)):
+    if matches := _data_files(map(Path, glob.glob(str(path), recursive=True))):
         return _by_split(dataset, matches)
     hub_name = _HUB_NAME.fullmatch(dataset)
     if hub_name and not _DATA_SUFFIX.search(dataset) and not Path(path.parts[0]).is_dir():
@@ -93,10 +96,10 @@ def _parts(dataset: str) -> dict[str, list[Path]]:
     )
 
 
-def _matches(pattern: str) -> list[Path]:
-    """Files in order of their names, without hidden ones. A file that links lead to by several ways counts once."""
+def _data_files(paths: Iterable[Path]) -> list[Path]:
+    """In order of their names, and without what a run wrote. A file that links lead to by several ways counts once."""
     found: dict[Path, Path] = {}
-    for path in sorted(map(Path, glob.glob(pattern, recursive=True))):
+    for path in without_runs_files(sorted(paths)):
         if path.is_file() and not _NOT_DATA.fullmatch(path.name):
             found.setdefault(path.resolve(), path)
     return list(found.values())
