@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import huggingface_hub
 import jax
 import ml_dtypes
 import pytest
@@ -121,3 +122,11 @@ def test_a_link_to_a_folder_above_brings_no_other_data(preview):
     Path("data/a.txt").write_text("ab")
     Path("data/up").symlink_to("..")
     assert preview("data") == ["a«b»"]
+
+
+def test_a_finished_run_outlives_a_base_whose_name_could_be_the_hubs(scored, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    summary = scored()
+    shutil.rmtree("base")
+    assert scored() == summary

@@ -51,7 +51,7 @@ def _download(name: str, patterns: list[str]) -> Path:
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # The client passes on its HTTP library's errors, which share no base with its own.
-        raise UserError(_explain(name, error)) from error
+        raise Missing(_explain(name, error)) from error
 
 
 def _explain(name: str, error: BaseException) -> str:
