@@ -82,6 +82,8 @@ def predict(config: ConfigDict, workdir: Path, input: str) -> str:
 
 def step_in_use(task: Task, summary: Mapping[str, Any]) -> int:
     """The step whose parameters are the finished run's model."""
+    if task.uses_best and "best_step" not in summary:
+        raise UserError("An earlier release finished this run, and kept no best checkpoint. Use its last.")
     return (task.uses_best and summary.get("best_step")) or summary["steps"]
 
 

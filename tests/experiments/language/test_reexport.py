@@ -130,3 +130,8 @@ def test_a_finished_run_outlives_a_base_whose_name_could_be_the_hubs(scored, tmp
     summary = scored()
     shutil.rmtree("base")
     assert scored() == summary
+
+
+def test_a_run_that_kept_no_best_checkpoint_does_not_export_its_last_as_that():
+    with pytest.raises(UserError, match="kept no best checkpoint"):
+        run(export_checkpoint="best")
