@@ -157,6 +157,17 @@ def test_files_that_are_named_for_testing_are_not_trained_on(save, capsys):
         sources.training_files(folder)
 
 
+def test_a_test_file_beside_unnamed_ones_is_asked_about(save, capsys):
+    chats, test = save("chats.jsonl", LINES), save("test.jsonl", LINES)
+    folder = str(test.parent)
+    with pytest.raises(UserError, match=r"test\.jsonl is named for testing.*validation_dataset"):
+        sources.training_files(folder)
+    assert sources.training_files(folder, [test]) == ([chats], [test])
+    train = chats.rename(chats.with_name("train.jsonl"))
+    assert sources.training_files(folder, [chats]) == ([train], [chats])
+    assert "Using train, and leaving out test" in capsys.readouterr().out
+
+
 def test_a_hub_name_gives_its_splits(llama, preview, save, tmp_path, monkeypatch):
     """A local repository, loaded by `datasets` itself, stands in for the Hub's."""
     save("train.parquet", as_parquet(RECORDS))

@@ -22,14 +22,9 @@ _LENGTH_MULTIPLE = 64
 
 def find_datasets(config: ConfigDict) -> list[Dataset]:
     """The training data, and after it any validation data that is not a part of it."""
-    train, validation = training_files(config.dataset)
+    given = held_out_files(config.validation_dataset, "validation", "test") if config.validation_dataset else []
+    train, validation = training_files(config.dataset, given)
     name = config.validation_dataset or config.dataset
-    if config.validation_dataset:
-        validation = held_out_files(name, "validation", "test")
-        held_out = {path.resolve() for path in validation}
-        train = [path for path in train if path.resolve() not in held_out]
-        if not train:
-            raise UserError(f"validation_dataset is {name}, which leaves no file to train on. Choose other data.")
     datasets = [Dataset(config.dataset, train, config)]
     return [*datasets, Dataset(name, validation, config)] if validation else datasets
 

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,12 +32,22 @@ class Splits(NamedTuple):
     validation: list[Path]  # Empty unless the data set has a split for it.
 
 
-def training_files(dataset: str) -> Splits:
+def training_files(dataset: str, validation: Sequence[Path] = ()) -> Splits:
+    """The files of `validation` are not trained on, and take the place of the data set's own held-out split."""
+    elsewhere = {path.resolve() for path in validation}
     parts = _parts(dataset)
     train = _choose(dataset, parts, "train")
+    files = [path for path in parts[train] if path.resolve() not in elsewhere]
+    if not files:
+        raise UserError(f"validation_dataset leaves no file to train on in {dataset}. Choose other data.")
+    if len(parts) == 1:
+        _check_none_is_held_out(dataset, files)
+    if validation:
+        _say_left_out(dataset, parts, used=[train])
+        return Splits(files, list(validation))
     held_out = [name for name in _named(parts, "validation") or _named(parts, "test") if name != train]
     _say_left_out(dataset, parts, used=[train, *held_out[:1]])
-    return Splits(parts[train], parts[held_out[0]] if held_out else [])
+    return Splits(files, parts[held_out[0]] if held_out else [])
 
 
 def held_out_files(dataset: str, *preferred: str) -> list[Path]:
@@ -46,6 +56,18 @@ def held_out_files(dataset: str, *preferred: str) -> list[Path]:
     chosen = _choose(dataset, parts, *preferred)
     _say_left_out(dataset, parts, used=[chosen])
     return parts[chosen]
+
+
+def _check_none_is_held_out(dataset: str, paths: list[Path]) -> None:
+    """Asks about a file such as `test.jsonl`, whose whole name is a held-out split's, beside files of other names."""
+    words = _SPLIT_WORDS["validation"] | _SPLIT_WORDS["test"]
+    entries = dict.fromkeys(name.partition("/")[0] for name in _short_names(paths))
+    named = [entry for entry in entries if re.split(r"\.|-\d", entry.lower())[0] in words]
+    if 0 < len(named) < len(entries):
+        raise UserError(
+            f"In {dataset}, {named[0]} is named for testing, and nothing is named for training. To hold it out, "
+            "pass it as validation_dataset. To train on it, rename it."
+        )
 
 
 def _choose(dataset: str, parts: dict[str, list[Path]], *preferred: str) -> str:
@@ -109,10 +131,8 @@ def _by_split(dataset: str, paths: list[Path]) -> dict[str, list[Path]]:
     """Names mark splits only where some say `train` and some name a held-out split. A word alone may be chance."""
     if not paths:
         raise Missing(f"The folder {dataset} holds no data files.")
-    shared_folder = Path(os.path.commonpath([path.parent.absolute() for path in paths]))
     parts: dict[str, list[Path]] = {}
-    for path in paths:
-        name = path.absolute().relative_to(shared_folder).as_posix()
+    for path, name in zip(paths, _short_names(paths), strict=True):
         parts.setdefault(_split_of(name) or name, []).append(path)
     if "train" not in parts or not parts.keys() & {"validation", "test"}:
         return {"train": paths}
@@ -122,6 +142,12 @@ def _by_split(dataset: str, paths: list[Path]) -> dict[str, list[Path]]:
             "neither. Move it, or choose the files with patterns in dataset and validation_dataset."
         )
     return parts
+
+
+def _short_names(paths: list[Path]) -> list[str]:
+    """Each path from the folder that they share."""
+    shared_folder = Path(os.path.commonpath([path.parent.absolute() for path in paths]))
+    return [path.absolute().relative_to(shared_folder).as_posix() for path in paths]
 
 
 def _split_of(name: str) -> str | None:
