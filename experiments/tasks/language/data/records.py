@@ -57,10 +57,12 @@ class Reader:
                 return _pair(fields, request, name)  # A reply means nothing without its request.
             return _single(fields, name)
         if turns := fields.first(_CONVERSATIONS):
-            return _conversation(fields, _turns(fields.take(turns), turns))
+            record = _conversation(fields, _turns(fields.take(turns), turns))
+            if reply and fields.peek(reply) and record.messages[-1]["role"] != "assistant":
+                raise UserError(f"Its last turn is answered in {reply!r}, which would be lost. Add that to {turns!r}.")
+            return record
         if fields.first(["text"]):
-            if request and reply:
-                _check_text_is_the_pair(fields, request, reply)
+            _check_text_holds(fields, [name for name in (request, reply) if name])
             return _single(fields, "text")
         if request and reply:
             _check_is_only_a_pair(fields, request, reply)
@@ -125,12 +127,13 @@ def _single(fields: _Remaining, name: str) -> Record | None:
     return [Segment(normalized(value), True)] if value.strip() else None
 
 
-def _check_text_is_the_pair(fields: _Remaining, request: str, reply: str) -> None:
+def _check_text_holds(fields: _Remaining, names: list[str]) -> None:
     """Many data sets have a `text` that is their other fields, already laid out. Any other `text` is ambiguous."""
-    if not all(str(fields.peek(name)).strip() in str(fields.peek("text")) for name in (request, reply)):
+    if not all(str(fields.peek(name)).strip() in str(fields.peek("text")) for name in names):
         raise UserError(
-            f"This record has a 'text', and also {request!r} and {reply!r}, which the text lacks. If it is their "
-            "context, rename it to 'context'. To learn it alone, pass --config.text_field=text."
+            f"This record has a 'text', and also {' and '.join(map(repr, names))}, which the text lacks. If it is a "
+            "context, rename it to 'context'. If it is the request or the reply, name those two with prompt_field and "
+            "text_field. To learn it alone, pass --config.text_field=text."
         )
 
 
