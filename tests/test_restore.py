@@ -117,3 +117,9 @@ def test_what_does_not_fit_is_named(float32, tmp_path):
         st.restore(float32[0], {"params": {"value": {"scale": np.ones(4)}}})
     with pytest.raises(FileNotFoundError, match="no checkpoint"):
         st.restore(tmp_path / "absent", PARAMS)
+
+
+@pytest.mark.parametrize("hold", [jnp.asarray, lambda x: st.as_scaled_array(x, block_size=32)])
+def test_a_tensor_may_have_the_name_of_a_boxs_field(hold, tmp_path):
+    tree = {"value": hold(normal(0, 40)), "scale": normal(1, 40)}
+    assert_same_bits(st.restore(save(tmp_path / "saved", tree), jax.tree.map(jnp.zeros_like, tree)), tree)

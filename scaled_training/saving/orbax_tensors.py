@@ -96,8 +96,8 @@ class Checkpoint:
         }
         self._parts: dict[Name, dict[str, _Leaf]] = collections.defaultdict(dict)
         for name, leaf in self._leaves.items():
-            owner = name[:-2] if name[-2:-1] == ("value",) else name[:-1]
-            self._parts[owner][name[-1]] = leaf
+            if name:  # A tensor called "value" at the top has none.
+                self._parts[name[:-1]][name[-1]] = leaf
 
     def find(self, targets: Mapping[Name, Any]) -> dict[Name, Saved]:
         """Each target's tensor. Only the counters of `dynamic_rescale` may be absent."""
@@ -110,7 +110,7 @@ class Checkpoint:
         return found
 
     def _find(self, name: Name, target: Any) -> Saved | None:
-        shape, parts = np.shape(target), self._parts.get(name, {})
+        shape, parts = np.shape(target), self._parts.get((*name, "value")) or self._parts.get(name, {})
         scale_key = next((key for key in parts if key.startswith("scale")), None)
         if name in self._leaves or (scale_key is None and "data" in parts):
             saved = Saved((self._leaves.get(name) or parts["data"],), shape)
