@@ -148,3 +148,23 @@ def test_nnx_variables_may_stay_around_the_parameters():
     new = jax.jit(st.autoscale(lambda state: state.apply_gradients(state.params)))(state)
     assert jax.tree.structure(new) == jax.tree.structure(state)
     assert l2_error(st.asarray(new.opt_state.inner_state[0].mu), jax.tree.map(lambda x: 0.1 * x, params)) < 0.06
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "hold"),
+    [
+        (optax.adam(0.1), jnp.asarray),
+        (optax.rmsprop(0.1, initial_scale=3.0), jnp.asarray),
+        (optax.adam(0.1), st.as_scaled_array),
+    ],
+)
+def test_a_step_may_reset_the_optimizers_state(optimizer, hold):
+    tx, params = st.optim.dynamic_rescale(optimizer, "fp8"), hold(X)
+    fresh = tx.init(params)
+
+    def reset(state, params, now):
+        return jax.lax.cond(now, lambda: tx.init(2 * params), lambda: state)
+
+    got = jax.jit(st.autoscale(reset))(jax.tree.map(jnp.ones_like, fresh), params, True)
+    assert jax.tree.structure(got) == jax.tree.structure(fresh)
+    assert_same_bits(st.asarray(got), st.asarray(fresh))

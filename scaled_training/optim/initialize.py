@@ -15,7 +15,7 @@ from ..core import storage
 from ..core.formats import FLOAT16, FLOAT32, Format
 from ..core.moment import Moment, is_moment
 from ..core.policy import Policy
-from ..core.scaled_array import is_narrow, is_scaled
+from ..core.scaled_array import is_narrow
 from ..core.sharding import any_mesh_sharding, mesh_sharding, replicated_like
 from ..core.storage import as_float32
 from ..core.tracing import markers
@@ -27,9 +27,8 @@ from .moments import Slot, map_state
 from .owners import shardings_like
 
 
-def init_narrow(tx: optax.GradientTransformationExtraArgs, params: Any, policy: Policy) -> Any:
+def init_narrow(tx: optax.GradientTransformationExtraArgs, params: Any, policy: Policy, are_plain: bool) -> Any:
     """An optimizer's initial state, with its moments narrow. Those of plain parameters are `Moment`s."""
-    are_plain = not any(map(is_scaled, jax.tree.leaves(params, is_leaf=is_scaled)))
     params = as_float32(params)
     traced, shapes = jax.make_jaxpr(lambda: tx.init(params), return_shape=True)()
     state, slots = tx.init(params), list[Slot]()
@@ -46,11 +45,11 @@ def init_narrow(tx: optax.GradientTransformationExtraArgs, params: Any, policy: 
             format = Format((FLOAT32 if least > 16 else FLOAT16).dtype, format.block_size)
         elif slot.order == 2:  # Squares span twice the exponents that gradients do.
             format = dataclasses.replace(format, signed=False)
-        if markers.inside_autoscale():
+        if markers.inside_autoscale() and not are_plain:
             return storage.convert(leaf, format)
         format = Moment.suitable(format) if are_plain else format
         # XLA would measure a tensor of zeros at compile time, at seconds per million entries.
-        stored = storage.zeros_like(leaf, format) if is_zero else storage.convert(leaf, format)
+        stored = storage.zeros_like(leaf, format) if is_zero else storage.to_scaled(leaf, format)
         return Moment.folding(stored, leaf) if are_plain else stored
 
     def inside_out(x: Any) -> Any:

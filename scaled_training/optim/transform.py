@@ -20,7 +20,7 @@ from ..core.paths import Path
 from ..core.policy import Policy, PolicyLike
 from ..core.scaled_array import is_scaled, widened_cheaply
 from ..core.storage import as_float32, has_16_bits
-from ..core.tracing.markers import policy_scope
+from ..core.tracing.markers import inside_autoscale, policy_scope
 from ..core.xla import scheduling
 from ..transform import discovery
 from .initialize import create_like, init_narrow
@@ -94,10 +94,11 @@ def dynamic_rescale(tx: optax.GradientTransformation, policy: PolicyLike = "fp16
         raise TypeError(f"Expected an Optax optimizer, such as optax.adam(1e-3), but got {tx!r}.")
     inner = optax.with_extra_args_support(tx.gradient_transformation() if isinstance(tx, optax.MultiSteps) else tx)
     handles_non_finite: dict[Any, bool] = {}
+    are_plain = False
 
     @policy_scope("fp32")
     def init(params: Any) -> DynamicRescaleState:
-        inner_state = init_narrow(inner, params, resolved)
+        inner_state = init_narrow(inner, params, resolved, are_plain)
         return _state_under(resolved, jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32), inner_state)
 
     @policy_scope("fp32")
@@ -114,6 +115,10 @@ def dynamic_rescale(tx: optax.GradientTransformation, policy: PolicyLike = "fp16
         return Proposal(jax.tree.map(lambda x: jnp.where(skip, jnp.zeros_like(x), x), updates), new_state, skip, counts)
 
     def create(params: Any) -> DynamicRescaleState:
+        nonlocal are_plain
+        # Inside `autoscale` all parameters look plain, so a state that is reset there takes the last one's form.
+        if not inside_autoscale():
+            are_plain = not any(map(is_scaled, jax.tree.leaves(params, is_leaf=is_scaled)))
         discovery.remember_optimizer(propose, resolved, params)
         return create_like(init, params)
 
