@@ -168,3 +168,10 @@ def test_a_step_may_reset_the_optimizers_state(optimizer, hold):
     got = jax.jit(st.autoscale(reset))(jax.tree.map(jnp.ones_like, fresh), params, True)
     assert jax.tree.structure(got) == jax.tree.structure(fresh)
     assert_same_bits(st.asarray(got), st.asarray(fresh))
+
+
+def test_a_moment_is_converted_by_its_values():
+    moment = st.optim.dynamic_rescale(optax.rmsprop(0.1, initial_scale=3.0), "fp8").init(X).inner_state[0].nu
+    converted = st.as_scaled_array(moment)
+    assert converted.data.dtype == jnp.float16
+    np.testing.assert_array_equal(converted, np.full(X.shape, 3.0))

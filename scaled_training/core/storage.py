@@ -12,7 +12,7 @@ from flax import nnx
 from .formats import Format
 from .layout import Layout
 from .numerics import noise, rounding, scaling
-from .scaled_array import ScaledArray, is_scaled, widened, widened_cheaply
+from .scaled_array import ScaledArray, is_narrow, is_scaled, widened, widened_cheaply
 from .sharding import leaf_sharding, mesh_sharding
 from .tracing import markers
 from .xla import scheduling
@@ -129,7 +129,9 @@ def as_scaled_array(tree: Any, dtype: Any = jnp.float16, *, block_size: Any = No
     """
     format = dtype if isinstance(dtype, Format) and block_size is None else Format(dtype, block_size)
     return jax.tree.map(
-        lambda x: convert(x, format) if is_float(x) or isinstance(x, float) else x, tree, is_leaf=is_scaled
+        lambda x: convert(x, format) if is_float(x) or isinstance(x, ScaledArray | float) else x,
+        tree,
+        is_leaf=is_narrow,
     )
 
 
