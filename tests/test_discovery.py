@@ -99,3 +99,13 @@ def test_plain_parameters_of_an_optimizer_with_another_policy_get_a_warning():
     jax.eval_shape(tx.init, params)
     with pytest.warns(UserWarning, match=r"computes in fp16.*'fp8'.*policy="):
         gradient(params)
+
+
+def test_a_report_follows_an_optimizer_that_the_function_steps():
+    tx = st.optim.dynamic_rescale(optax.sgd(0.1), "fp8")
+
+    def step(params):
+        return tx.update(jax.grad(loss)(params), tx.init(params), params)[0]
+
+    report = st.report(step, search=False)(PARAMS)
+    assert report.policy == st.Policy.of("fp8") and report.error > 0.01

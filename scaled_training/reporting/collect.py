@@ -7,10 +7,11 @@ from typing import Any
 
 import jax
 
-from ..core.policy import DEFAULT_POLICY, PolicyLike
+from ..core.policy import PolicyLike
 from ..transform.autoscale import Transform, resolve
 from ..transform.discovery import policy_of_state
 from .observers import FirstNonFinite
+from .planned import plan
 from .rows import rows_of
 from .search import Judge
 from .tabulate import Report
@@ -37,10 +38,11 @@ def report(fn: Callable[..., Any], policy: PolicyLike | None = None, *, search: 
     def run(*args: Any, **kwargs: Any) -> Report:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((args, kwargs))):
             raise TypeError("st.report needs concrete arguments. Call it outside jit, vmap and grad.")
-        chosen = requested or policy_of_state((args, kwargs)) or DEFAULT_POLICY
         arrays, form = split((fn, args, kwargs))
         if not latest or latest[0].form != form:
-            latest[:] = [Programs(form, chosen)]
+            named = requested or policy_of_state((args, kwargs))
+            latest[:] = [Programs(form, named or plan(fn)(*args, **kwargs).policy)]
+        chosen = latest[0].policy
         seen, trials, finder = latest[0].seen, Trials(latest[0], arrays), FirstNonFinite()
         tensors = seen.take()
         if trials.went_non_finite or any(tensor.comparison.non_finite for tensor in tensors):
