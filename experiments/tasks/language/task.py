@@ -143,7 +143,10 @@ class LanguageTask(Task):
             task._use_pretrained(str(workdir.resolve() / "model") if uses_export else config.pretrained)
         else:
             task._use_characters(CharacterTokenizer.load(workdir))
-        task.is_chat = (read_summary(workdir) or {}).get("chat", False)
+        summary = read_summary(workdir) or {}
+        task.is_chat = summary.get("chat", False)
+        if uses_export and task.pretrained and "base_stop_ids" in summary:  # Data is to be read as in training.
+            task.pretrained.tokenizer.stop_at(summary["base_stop_ids"])
         return task
 
     def _choose_model(self, datasets: Sequence[Dataset], with_weights: bool = True) -> None:
@@ -256,6 +259,8 @@ class LanguageTask(Task):
         results: dict[str, Any] = {"chat": True} if self.is_chat else {}
         if self.pretrained:
             results["exported_loss"] = self._export(self.pretrained, params, workdir)
+            if self.pretrained.chat.stop_ids != self.tokenizer.stop_ids:  # The export names one more.
+                results["base_stop_ids"] = self.tokenizer.stop_ids
         if self.config.sample_tokens and len(self.prompt):
             tokens = self._continued(params, self.prompt, self.config.sample_tokens)
             write_text(workdir / "sample.txt", self.tokenizer.decode(tokens))

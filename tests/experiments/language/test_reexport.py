@@ -135,3 +135,17 @@ def test_a_finished_run_outlives_a_base_whose_name_could_be_the_hubs(scored, tmp
 def test_a_run_that_kept_no_best_checkpoint_does_not_export_its_last_as_that():
     with pytest.raises(UserError, match="kept no best checkpoint"):
         run(export_checkpoint="best")
+
+
+def test_evaluate_counts_what_training_did_where_only_the_export_names_a_turns_end(llama, lines_file):
+    llama.added, llama.config["vocab_size"] = [("<end>", True)], 265
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        llama.tensors[name] = llama.tensors[name][[*range(264), 0]]
+    llama.settings["chat_template"] = llama.settings["chat_template"].replace("eos_token", "'<end>'")
+    data = lines_file([{"question": "1", "answer": "ok"}] * 2)
+    fields = {"pretrained": llama.write(), "dataset": data, "lora_rank": 0, "num_steps": 0, "sample_tokens": 0}
+    run("new", **fields)
+    config = load_config("finetune_llama", **FIELDS | SIZES | fields)
+    tasks = LanguageTask(config), LanguageTask.for_finished_run(config, Path("new"), data)
+    assert [task.corpus.learned_ids for task in tasks] == [{*tasks[0].tokenizer.encode("ok<end>\n"), 263}] * 2
+    assert tasks[1].pretrained.chat.stop_ids == [263, 264]

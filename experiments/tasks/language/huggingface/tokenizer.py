@@ -1,6 +1,5 @@
 """A pretrained model's tokenizer."""
 
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -34,14 +33,17 @@ class PretrainedTokenizer:
         named = self._backend.token_to_id(self.transformers.eos_token or (_GPT2_END if is_gpt2 else ""))
         given = named, config.get("eos_token_id"), generation.get("eos_token_id")
         stops = [stop for ids in given for stop in (ids if isinstance(ids, list) else [ids])]
-        self.stop_ids: Sequence[int] = [x for x in dict.fromkeys(stops) if type(x) is int and 0 <= x < self.vocab_size]
-        self.stop_texts: Sequence[str] = [self.decode([stop]) for stop in self.stop_ids]
+        self.stop_at([x for x in dict.fromkeys(stops) if type(x) is int and 0 <= x < self.vocab_size])
 
-    @functools.cached_property
+    def stop_at(self, ids: Sequence[int]) -> None:
+        self.stop_ids: Sequence[int] = ids
+        self.stop_texts: Sequence[str] = [self.decode([stop]) for stop in ids]
+
+    @property
     def fingerprint(self) -> str:
         paths = (self.folder / name for name in (CONFIG_FILE, *COMPANION_FILES))
         files = checksum_of_files(path for path in paths if path.exists())
-        return f"{files} {transformers.__version__} {tokenizers.__version__}"
+        return f"{files} {self.stop_ids} {transformers.__version__} {tokenizers.__version__}"
 
     @property
     def end_id(self) -> int:
