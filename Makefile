@@ -13,7 +13,8 @@ train: $(INSTALLED)
 	$(BIN)/python main.py --config configs/default.py --workdir $(WORKDIR)
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 -m numerics --optimize
+	$(BIN)/python -m pytest -n 2 -m 'not numerics'
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,10 +1,31 @@
+import os
+
 import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 from scaled_training.transform import discovery
+from scaled_training.transform.compat import RUN_ONCE
 
 jax.config.update("jax_num_cpu_devices", 4)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimize", action="store_true", help="make machine code as XLA does for users")
+
+
+def pytest_configure(config):
+    """The programs are tiny, so making good machine code would be most of their time. XLA's own passes still run."""
+    if not config.getoption("--optimize"):
+        flags = [f"--{name}={str(value).lower()}" for name, value in RUN_ONCE.items()]
+        os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")]).strip()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "core" or item.path.name == "test_compiled.py":
+            item.add_marker("numerics")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -91,7 +91,7 @@ class Format:
 
     def check_storable(self) -> None:
         if self.is_integer_rows:
-            raise ValueError("Stored data needs a block_size to have the type 'int8', as in st.Format('int8', 32).")
+            raise ValueError(_refusal("int8", "needs a block_size to have the type"))
 
     def for_rank(self, ndim: int) -> Format:
         """The format for a tensor with this many axes. A scalar has no blocks, so its type must do without."""
@@ -119,10 +119,14 @@ def _checked_grid(dtype: Any, has_blocks: bool) -> Grid:
     except TypeError:
         grid = None
     if grid is None or not (has_blocks or grid.has_nan or grid.name == "int8"):
-        alone, blocked = (", ".join(g.name for g in GRIDS.values() if g.has_nan == kind) for kind in (True, False))
         problem = "can't have the type" if grid is None else "needs a block_size to have the type"
-        raise ValueError(f"Scaled data {problem} {dtype!r}. Use one of: {alone}; or with blocks, {blocked}.")
+        raise ValueError(_refusal(dtype, problem))
     return grid
+
+
+def _refusal(dtype: Any, problem: str) -> str:
+    alone, blocked = (", ".join(g.name for g in GRIDS.values() if g.has_nan == kind) for kind in (True, False))
+    return f"Scaled data {problem} {dtype!r}. Use one of: {alone}; or with blocks, {blocked}."
 
 
 def _checked_block_size(block_size: Any) -> int | tuple[int, int] | None:

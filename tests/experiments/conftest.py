@@ -1,4 +1,3 @@
-import contextlib
 import json
 import shutil
 import socket
@@ -20,26 +19,6 @@ from scaled_training.experiments.workdir.buckets import as_path
 
 ROOT = Path(__file__).parents[2]
 TINY_CONFIG = Path(__file__).with_name("tiny_config.py")
-
-
-@contextlib.contextmanager
-def quick_machine_code():
-    """These programs are tiny, so LLVM's optimizer is most of their time. Runs that are compared must all skip it."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # for the processes that tests start
-        before = jax.config.read("jax_disable_most_optimizations")
-        jax.config.update("jax_disable_most_optimizations", True)
-        try:
-            yield
-        finally:
-            jax.config.update("jax_disable_most_optimizations", before)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def compile_quickly(request):
-    is_a_driver_test = request.path.parent == TINY_CONFIG.parent and request.path.name != "test_benchmarks.py"
-    with quick_machine_code() if is_a_driver_test else contextlib.nullcontext():
-        yield
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -118,8 +97,7 @@ def tiny(digits, tmp_path_factory):
 def finished(tiny, tmp_path_factory):
     """The workdir of an unbroken run. Copy it before changing it."""
     workdir = tmp_path_factory.mktemp("finished")
-    with quick_machine_code():
-        tiny.run(workdir)
+    tiny.run(workdir)
     return workdir
 
 

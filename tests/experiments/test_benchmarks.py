@@ -34,11 +34,9 @@ def cpu_mesh(card, count=1):
 
 @pytest.fixture(scope="module", autouse=True)
 def compile_quickly():
-    """No figure that is judged here depends on LLVM's optimizer, or on tracing afresh."""
-    jax.config.update("jax_disable_most_optimizations", True)
+    """No figure that is judged here depends on tracing afresh."""
     with mock.patch.object(jax, "clear_caches"):
         yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def test_it_prints_a_row_for_each_contender(monkeypatch, capsys):

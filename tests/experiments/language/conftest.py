@@ -4,7 +4,6 @@ import json
 import random
 import re
 
-import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -252,11 +251,3 @@ def text_file(tmp_path):
     path = tmp_path / "text.txt"
     path.write_text("".join(f"the {rng.choice(animals)} met the {rng.choice(animals)}.\n" for _ in range(200)))
     return str(path)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def compile_quickly():
-    """These models are tiny, so LLVM's optimizer would be most of their time."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
