@@ -14,11 +14,13 @@ from matplotlib.figure import Figure
 
 import scaled_training as st
 
-_MARKERS = "osD^v<>PXh*"
+_MARKERS = "osD^v<>PXh*p"
 
 
 def _label(policy: str) -> str:
-    return policy if policy in st.Policy.presets() else "float32" if policy == "none" else "bfloat16 mixed precision"
+    if policy == "none":
+        return "float32"
+    return policy if policy in st.Policy.presets() else "bfloat16 mixed precision"
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -172,7 +172,11 @@ def _split_fields(argv: list[str]) -> tuple[dict[str, str | None], list[str]]:
             rest.append(argument)
             continue
         name, equals, text = argument.removeprefix(_FIELD).partition("=")
-        fields[name] = text if equals else argv.pop(0) if argv and not argv[0].startswith("--") else None
+        value_follows = not equals and argv and not argv[0].startswith("--")
+        if value_follows:
+            fields[name] = argv.pop(0)
+        else:
+            fields[name] = text if equals else None
     return fields, rest
 
 

@@ -196,7 +196,9 @@ def _due(step: int, every: int) -> bool:
 
 
 def _decimals(value: float) -> int:
-    return 0 if isinstance(value, int) or abs(value) >= 1000 else 1 if abs(value) >= 100 else 4
+    if isinstance(value, int) or abs(value) >= 1000:
+        return 0
+    return 1 if abs(value) >= 100 else 4
 
 
 def _progress_bar(start: int, total: int) -> tqdm:

@@ -56,7 +56,9 @@ def _sums(got: Any, want: Any) -> list[float]:
 
 def _relative(sums: np.ndarray) -> float:
     error, wanted, _, lost = sums
-    return math.inf if lost or (error and not wanted) else math.sqrt(error / wanted) if wanted else 0.0
+    if lost or (error and not wanted):
+        return math.inf
+    return math.sqrt(error / wanted) if wanted else 0.0
 
 
 class Errors:

@@ -191,4 +191,6 @@ def _finite(error: float) -> float | None:
 
 
 def _percent(share: float) -> str:
-    return "0" if share == 0 else "<0.01%" if share < 1e-4 else f"{share:.2%}"
+    if share == 0:
+        return "0"
+    return "<0.01%" if share < 1e-4 else f"{share:.2%}"

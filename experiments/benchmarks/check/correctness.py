@@ -127,8 +127,8 @@ def _has_units_for(device: Any, format: st.Format) -> bool:
         return _is_integer(format) or (not format.block and "7" in device.device_kind)
     if not device.device_kind.startswith(("NVIDIA", "Tesla")):
         return False
-    oldest_card = 7.5 if _is_integer(format) else 10.0 if format.block else 8.9
-    return float(device.compute_capability) >= oldest_card
+    oldest_for_floats = 10.0 if format.block else 8.9
+    return float(device.compute_capability) >= (7.5 if _is_integer(format) else oldest_for_floats)
 
 
 def gemms_are_narrow(policy: st.Policy) -> Result:

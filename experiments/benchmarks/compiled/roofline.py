@@ -156,7 +156,10 @@ def _attention_operations(call: Instruction, target: str) -> float:
 def _convolution_operations(call: Instruction, target: str) -> float:
     """All three of a layer's convolutions do the work of the forward one."""
     first, second, result = call.operands[0].results[0], call.operands[1].results[0], call.results[0]
-    weights = result if target.endswith("BackwardFilter") else second
-    outputs = second if weights is result else first if target.endswith("BackwardInput") else result
+    weights, outputs = second, result
+    if target.endswith("BackwardFilter"):
+        weights, outputs = result, second
+    elif target.endswith("BackwardInput"):
+        outputs = first
     features = weights.shape[call.attribute(r"dim_labels=[^_]+_(\w+)").index("o")]
     return 2 * outputs.size * weights.size / features

@@ -96,7 +96,9 @@ def _result(folder: Path, config: ConfigDict) -> dict[str, Any]:
 
 def _table(rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> str:
     def cell(value: Any) -> str:
-        return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)[:40]
+        if value is None:
+            return "-"
+        return f"{value:.4g}" if isinstance(value, float) else str(value)[:40]
 
     lines = [list(columns), *([cell(row.get(name)) for name in columns] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
