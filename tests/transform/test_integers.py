@@ -40,10 +40,11 @@ def run(fn, *args):
 
 def test_all_three_products_are_numpys():
     y, dx, dw = run(three_products, {"w": W}, X, G)
-    balance = np.sqrt(np.abs(G).max(1, keepdims=True) / np.abs(X).max(1, keepdims=True), dtype=np.float64)
+    g = G.astype(jnp.bfloat16).astype(np.float32)  # as it crosses memory
+    balance = np.sqrt(np.abs(g).max(1, keepdims=True) / np.abs(X).max(1, keepdims=True), dtype=np.float64)
     assert l2_error(y, integer_product(mixed(X), mixed(W.T))) < 1e-6
-    assert l2_error(dx, integer_product(G, W)) < 1e-6
-    assert l2_error(dw, integer_product((X * balance).T, (G / balance).T).astype(jnp.bfloat16).astype("f4")) < 1e-3
+    assert l2_error(dx, integer_product(g, W)) < 1e-6
+    assert l2_error(dw, integer_product((X * balance).T, (g / balance).T).astype(jnp.bfloat16).astype("f4")) < 1e-3
     for got, exact in zip((y, dx, dw), three_products({"w": W}, X, G), strict=True):
         assert 3e-3 < l2_error(got, exact) < 0.015
 

@@ -104,7 +104,7 @@ class Rounder:
         return is_narrow_already or collective.result not in self._labels.demands_on(collective.result).exact
 
     def _plan_product(self, product: Product, role: Role, page: _Page) -> Product:
-        rounded = [self._operand(*pair, page) for pair in zip(product.factors, product.operands, strict=True)]
+        rounded = [self._operand(*pair, role, page) for pair in zip(product.factors, product.operands, strict=True)]
         format = product.result_format
         if product.is_narrow and product.result.has_type(jnp.float32):
             self._draft.held[product.result] = Held(
@@ -113,18 +113,30 @@ class Rounder:
             self._allow_copy(product.result, role)
         return product.replace(inputs=rounded + product.inputs[2:])
 
-    def _operand(self, node: Node, operand: Operand, page: _Page) -> Node:
-        """Rounded in the program that made it, so outside any loop that only reads it."""
-        wanted = Held(operand.format, row_axes=operand.row_axes)
+    def _operand(self, node: Node, operand: Operand, role: Role, page: _Page) -> Node:
+        if (
+            operand.format.is_integer_rows
+            and self._is_wide_gradient(node)
+            and between_products(role.policy) == BFLOAT16
+        ):
+            # Its two products measure and round it in several passes, so it has to cross memory.
+            return self._rounded(node, Held(BFLOAT16), Purpose.ACTIVATION, page)
         is_typed_so = operand.format.ceiling is None and node.dtype == operand.format.dtype
         is_ready = is_typed_so or self._draft.held.get(node) == Held(operand.format)
         if is_ready or operand.format == FLOAT32 or operand.is_rounded_by_product:
             return node
+        return self._rounded(node, Held(operand.format, row_axes=operand.row_axes), Purpose.OPERAND, page)
+
+    def _is_wide_gradient(self, node: Node) -> bool:
+        return node.is_tensor and node in self._labels.gradients and node not in self._draft.held
+
+    def _rounded(self, node: Node, wanted: Held, purpose: Purpose, page: _Page) -> Node:
+        """Rounded once, in the program that made it, so outside any loop that only reads it."""
         home = self._homes.get(node, page)
         if not home.is_open and (node, wanted, home) not in self._operands:
             home = page
         if (node, wanted, home) not in self._operands:
-            home.steps += self._draft.rounding(node, wanted, home.current, Purpose.OPERAND)
+            home.steps += self._draft.rounding(node, wanted, home.current, purpose)
             self._operands[node, wanted, home] = home.steps[-1].result
         return self._operands[node, wanted, home]
 
