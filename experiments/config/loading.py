@@ -109,8 +109,12 @@ def field_value(config: ConfigDict, name: str) -> Any:
 
 def field_type(config: ConfigDict, name: str) -> type:
     """The type of a field's value, or the declared type of a placeholder that has no value yet."""
-    value, (parent, _, last) = field_value(config, name), name.rpartition(".")
-    return type(value) if value is not None else (field_value(config, parent) if parent else config).get_type(last)
+    value = field_value(config, name)
+    if value is not None:
+        return type(value)
+    parent, _, last = name.rpartition(".")
+    owner = field_value(config, parent) if parent else config
+    return owner.get_type(last)
 
 
 def override(config: ConfigDict, overrides: Mapping[str, Any]) -> None:

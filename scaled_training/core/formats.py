@@ -89,6 +89,11 @@ class Format:
         """Whether this is int8 without blocks, which only a matmul's operands can be."""
         return not (self.block or self.grid.has_nan)
 
+    @property
+    def is_rounded_by_product(self) -> bool:
+        """Whether each matmul rounds such an operand for itself, as blocks and integers depend on its contraction."""
+        return bool(self.block) or self.is_integer_rows
+
     def check_storable(self) -> None:
         if self.is_integer_rows:
             raise ValueError(_refusal("int8", "needs a block_size to have the type"))

@@ -34,9 +34,9 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, format: Format, shape: tuple[int, ...]) -> Layout:
         is_packed = format.bits == 4
-        return cls(
-            format.block_size, format if is_packed or not format.signed else None, shape[-1] % 2 if is_packed else 0
-        )
+        named_format = format if is_packed or not format.signed else None
+        padding = shape[-1] % 2 if is_packed else 0
+        return cls(format.block_size, named_format, padding)
 
     def format(self, data: Any) -> Format:
         return self.named_format or Format(data.dtype, self.block_size)

@@ -105,7 +105,9 @@ def after_storing(x: jax.Array, stored: Any) -> jax.Array:
 
 def in_turn(seed: jax.Array, stored: Any) -> jax.Array:
     """The seed, with a hint to store with it only after an earlier result of `store`, if there is one."""
-    return seed if stored is None else scheduling.behind(seed, stored.data if is_scaled(stored) else stored)
+    if stored is None:
+        return seed
+    return scheduling.behind(seed, stored.data if is_scaled(stored) else stored)
 
 
 def _select(keep_old: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:

@@ -83,7 +83,7 @@ def _in_float32(op: Op[Any], values: Sequence[Value]) -> list[Any]:
 
 
 def _rounded(x: Value, operand: Operand) -> Value:
-    if operand.is_rounded_by_product:
+    if operand.format.is_rounded_by_product:
         return x
     format = operand.format
     scales = [] if format.ceiling is None else [scaling.measured_scale(x.float32, format, operand.row_axes)]

@@ -91,7 +91,7 @@ class Tensors(Planned):
 
     def _identity(self, step: Step, role: str, format: Format) -> Any:
         """The same for each use of one rounded operand. Summing it up once halves the program."""
-        if role not in ("lhs", "rhs") or format.block or format.is_integer_rows or step in self._may_not_run:
+        if role not in ("lhs", "rhs") or format.is_rounded_by_product or step in self._may_not_run:
             return len(self._seen)
         node = step.inputs[role == "rhs"]
         return self._originals.get(node, node), self._iteration is None

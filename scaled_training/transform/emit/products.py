@@ -23,7 +23,7 @@ SIDES = ("lhs", "rhs")
 def multiply(op: Op[Product], a: Value, b: Value, *groups: Value) -> list[Value]:
     step, sizes = op.step, [group.data for group in groups]
     for side, operand, x in zip(SIDES, step.operands, (a, b), strict=True):
-        if not operand.is_rounded_by_product:
+        if not operand.format.is_rounded_by_product:
             op.observer.rounded(step, side, operand.format, functools.partial(_as_rounded, x))
     if not step.is_narrow:
         options = {"precision": products.HIGHEST} if step.is_exact else {}

@@ -123,7 +123,7 @@ class Rounder:
             return self._rounded(node, Held(BFLOAT16), Purpose.ACTIVATION, page)
         is_typed_so = operand.format.ceiling is None and node.dtype == operand.format.dtype
         is_ready = is_typed_so or self._draft.held.get(node) == Held(operand.format)
-        if is_ready or operand.format == FLOAT32 or operand.is_rounded_by_product:
+        if is_ready or operand.format == FLOAT32 or operand.format.is_rounded_by_product:
             return node
         return self._rounded(node, Held(operand.format, row_axes=operand.row_axes), Purpose.OPERAND, page)
 

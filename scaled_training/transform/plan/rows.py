@@ -35,7 +35,7 @@ def has_row_scales(product: Product) -> bool:
 
 def _takes_row_scales(step: Step, format: Format, role: Role, labels: Labels) -> bool:
     """A float16 matmul among 8-bit ones does too, such as a router's. A float16 convolution can't."""
-    if format.ceiling is None or format.block or format.is_integer_rows:
+    if format.ceiling is None or format.is_rounded_by_product:
         return False
     if format.bits == 8:
         return True

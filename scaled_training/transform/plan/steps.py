@@ -15,11 +15,6 @@ class Operand:
     row_axes: tuple[int, ...] | None = None
     is_stochastic: bool = False
 
-    @property
-    def is_rounded_by_product(self) -> bool:
-        """Blocks and integers depend on the product, so no `Round` step comes before it."""
-        return bool(self.format.block) or self.format.is_integer_rows
-
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Product(Step):
