@@ -3,7 +3,8 @@
 Each archive has states after five steps on `GRADS`, and in an .npz the values that the release read from them.
 states_1.zip has a train state of each preset of the first release, by `flax.serialization` and by Orbax, and a pickled
 policy and `ScaledArray`. states_2.zip has a folder for each of the first two releases, with train states, the states of
-`dynamic_rescale` for plain parameters, and an NNX model with its optimizer, also pickled.
+`dynamic_rescale` for plain parameters, and an NNX model with its optimizer, also pickled. states_3.zip has the same
+from the third release for `WIDER`, and frozen parameters, other optimizers, Flax's `nnx.Optimizer` and bare arrays.
 """
 
 import pickle
@@ -21,14 +22,15 @@ from support import assert_same_bits, l2_error, normal
 
 PARAMS = {"kernel": normal(0, 4, 40), "bias": normal(1, 40)}
 GRADS = {name: normal(2, *x.shape) * 10 ** np.linspace(-5, 0, 40, dtype=np.float32) for name, x in PARAMS.items()}
+WIDER = {"kernel": 0.02 * normal(0, 32, 40), "bias": normal(1, 40), "stack": {"scale": normal(2, 2, 40)}}
 NAMES = ["fp32-adam", "bf16-adam", "fp16-adam", "fp8-adam", "mxfp8-adam", "fp16-adamax", "fp8-adamax", "fp8-adabelief"]
 
 
 @pytest.fixture(scope="module")
 def archive(tmp_path_factory):
     folder = tmp_path_factory.mktemp("states")
-    for name in ("states_1.zip", "states_2.zip"):
-        shutil.unpack_archive(Path(__file__).with_name(name), folder)
+    for path in Path(__file__).parent.glob("states_*.zip"):
+        shutil.unpack_archive(path, folder)
     return folder
 
 
@@ -55,9 +57,20 @@ def test_pickles_load(archive):
     assert_same_bits(array, st.as_scaled_array(PARAMS["kernel"], "e4m3", block_size=32))
 
 
-def nnx_state():
-    model = nnx.Linear(4, 40, rngs=nnx.Rngs(0))
-    return nnx.state((model, st.nnx.Optimizer(model, optax.adam(1e-2), policy="fp8")))
+def created(kind, policy, params):
+    """What the sample was, before its steps."""
+    optimizers = {"trace": optax.trace(np.float32(1)), "muon": optax.contrib.muon(1e-2)}
+    tx = st.optim.dynamic_rescale(optimizers.get(kind, optax.adam(1e-2)), policy)
+    if kind == "optax":
+        return tx.init(params)
+    if kind == "nnx":
+        model = nnx.Linear(*params["kernel"].shape, rngs=nnx.Rngs(0))
+        return nnx.state((model, st.nnx.Optimizer(model, tx)))
+    if kind == "arrays":
+        formats = "float16", "e4m3", st.Format("int4", (2, 24)), st.Policy.of("nvfp4").operands
+        return [st.as_scaled_array(params["kernel"][:4], format) for format in formats]
+    frozen = ["kernel", "bias"] if kind == "frozen" else []
+    return st.TrainState.create(apply_fn=None, params=params, tx=tx, frozen=frozen)
 
 
 SAMPLES = [
@@ -65,19 +78,18 @@ SAMPLES = [
     *(f"2/state-{policy}" for policy in ("fp16", "fp8", "fp8_minimal")),
     *(f"2/optax-{policy}" for policy in ("bf16", "fp16", "fp8", "fp8_compact")),
     "2/nnx-fp8",
+    *(f"3/state-{policy}" for policy in ("bf16", "fp16", "fp8", "fp8_minimal")),
+    *(f"3/optax-{policy}" for policy in ("fp32", "bf16", "fp16", "fp8", "fp8_compact")),
+    *(f"3/{kind}-fp8" for kind in ("frozen", "trace", "muon", "nnx")),
+    "3/arrays-fp16",
 ]
 
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_each_form_opens_whole(archive, name):
     kind, policy = name[2:].split("-")
-    tx = st.optim.dynamic_rescale(optax.adam(1e-2), policy)
-    make = {
-        "state": lambda: st.TrainState.create(apply_fn=None, params=PARAMS, tx=tx),
-        "optax": lambda: tx.init(PARAMS),
-        "nnx": nnx_state,
-    }
-    target = jax.eval_shape(make[kind])
+    params = WIDER if name.startswith("3") else PARAMS
+    target = jax.eval_shape(lambda: created(kind, policy, params))
     opened = [st.restore(archive / name, target)]
     if kind != "nnx":
         opened.append(serialization.from_bytes(target, (archive / f"{name}.msgpack").read_bytes()))
@@ -87,10 +99,20 @@ def test_each_form_opens_whole(archive, name):
     with np.load(archive / f"{name}.npz") as saved:
         for each in (*opened, plain):
             assert_same_bits(st.tree.leaves(each), list(saved.values()))
-        assert_same_bits(st.tree.leaves(pickled), list(saved.values())[kind == "state" :])  # without the step
+        has_step = isinstance(target, st.TrainState)  # which the pickle lacks
+        assert_same_bits(st.tree.leaves(pickled), list(saved.values())[has_step:])
     if name == "2/optax-fp8":
+        tx = st.optim.dynamic_rescale(optax.adam(1e-2), policy)
         got, want = (jax.jit(tx.update)(GRADS, each)[0] for each in (opened[0], pickled))
         assert_same_bits(got, want)
+
+
+def test_the_state_of_flaxs_nnx_optimizer_opens(archive):
+    model = nnx.Linear(32, 40, rngs=nnx.Rngs(0))
+    objects = model, nnx.Optimizer(model, st.optim.dynamic_rescale(optax.adam(1e-2), "fp8"), wrt=nnx.Param)
+    nnx.update(objects, st.restore(archive / "3/flax-fp8", nnx.state(objects)))
+    with np.load(archive / "3/flax-fp8.npz") as saved:
+        assert_same_bits(st.tree.leaves(objects[1].opt_state), list(saved.values()))
 
 
 @pytest.mark.parametrize("name", ["state-fp16", "state-fp8_minimal", "optax-fp8"])
