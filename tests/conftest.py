@@ -4,7 +4,6 @@ import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from scaled_training.transform import discovery
 from scaled_training.transform.compat import RUN_ONCE
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -39,9 +38,3 @@ def compile_cache(tmp_path_factory):
             patch.setenv(name.upper(), str(value))  # for the processes that tests start
         compilation_cache.reset_cache()
         yield folder
-
-
-@pytest.fixture(autouse=True)
-def forget_optimizers():
-    """An optimizer that JAX's caches keep alive must not make a later test warn of a forgotten policy."""
-    discovery._optimized.clear()

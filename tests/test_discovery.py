@@ -91,16 +91,6 @@ def test_arguments_that_disagree_are_refused_unless_a_policy_is_named():
         assert has_fp8_products(st.grad(both, policy="fp8"), params, other)
 
 
-def test_plain_parameters_of_an_optimizer_with_another_policy_get_a_warning():
-    params = {"forgotten": PARAMS["found"]}
-    gradient = st.grad(lambda params: jnp.sum(X @ params["forgotten"]))
-    assert not has_fp8_products(lambda params: gradient(params), params)  # With no policy anywhere, it is `fp16`.
-    tx = st.optim.dynamic_rescale(optax.sgd(0.1), "fp8")
-    jax.eval_shape(tx.init, params)
-    with pytest.warns(UserWarning, match=r"computes in fp16.*'fp8'.*policy="):
-        gradient(params)
-
-
 def test_a_report_follows_an_optimizer_that_the_function_steps():
     tx = st.optim.dynamic_rescale(optax.sgd(0.1), "fp8")
 

@@ -142,17 +142,6 @@ class Policy:
         """Raises if an override matches none of the paths."""
         check_patterns(dict(self.overrides), paths, "policy override", kind)
 
-    def stored(self, field: str, path: Path, ndim: int) -> Format:
-        """The format of a parameter or of its moment. Vectors are few and sensitive, and stay as `fp8` holds them.
-
-        A stack of vectors, as a scanned model has, is known by Flax's names for them.
-        """
-        format: Format = getattr(self.at(path), field)
-        is_vector = ndim < 2 or path[-1:] in (("bias",), ("scale",))
-        if field == "frozen":
-            return self.stored("params", path, ndim) if is_vector and format.bits <= 8 else format
-        return getattr(_FP8, field) if is_vector and not format.grid.has_nan else format
-
     def __repr__(self) -> str:
         if self.name == "custom":
             usual = Policy(*(getattr(self, field) for field in _FORMAT_FIELDS))

@@ -22,6 +22,7 @@ from ..core.tracing import markers
 from ..transform.program import Node
 from ..transform.registry import Trait
 from ..transform.trace import flatten
+from .formats import stored_format
 from .inspection import least_bits
 from .moments import Slot, map_state
 from .owners import shardings_like
@@ -40,7 +41,8 @@ def init_narrow(tx: optax.GradientTransformationExtraArgs, params: Any, policy: 
         # Another type is the optimizer's own choice, such as Adam's `mu_dtype`.
         if slot.order is None or getattr(leaf, "dtype", None) != jnp.float32:
             return leaf
-        format = policy.stored("first_moment" if slot.order == 1 else "second_moment", slot.parameter, leaf.ndim)
+        field = "first_moment" if slot.order == 1 else "second_moment"
+        format = stored_format(policy, field, slot.parameter, leaf.ndim)
         if format.bits < least:  # The scale keeps its shape, so that a narrower saved state fits.
             format = Format((FLOAT32 if least > 16 else FLOAT16).dtype, format.block_size)
         elif slot.order == 2:  # Squares span twice the exponents that gradients do.

@@ -119,7 +119,6 @@ def dynamic_rescale(tx: optax.GradientTransformation, policy: PolicyLike = "fp16
         # Inside `autoscale` all parameters look plain, so a state that is reset there takes the last one's form.
         if not inside_autoscale():
             are_plain = not any(map(is_scaled, jax.tree.leaves(params, is_leaf=is_scaled)))
-        discovery.remember_optimizer(propose, resolved, params)
         return create_like(init, params)
 
     return from_parts(create, propose, resolved)
