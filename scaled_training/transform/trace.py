@@ -69,6 +69,12 @@ def flatten(jaxpr: Any) -> Program:
     return _Reader().program(jaxpr, Place())
 
 
+def flatten_with_constants(jaxpr: Any) -> tuple[Program, dict[Node, Any]]:
+    """The same, and the value of each of the program's constants."""
+    reader = _Reader()
+    return reader.program(jaxpr, Place()), reader.constants
+
+
 @dataclasses.dataclass(frozen=True)
 class _Caller:
     """Where a jaxpr is inlined: in which program's place, and inside which calls there."""
