@@ -22,9 +22,9 @@ class Format:
     """How a tensor is held: the values that an entry can take, which entries share a scale, and the scale's type.
 
     Args:
-      dtype: `"float32"`, `"bfloat16"`, `"float16"`, `"e4m3"`, `"e5m2"`, `"e2m1"`, `"int8"` or `"int4"`, or JAX's type
-        for one of these; or `"log4"`, for tensors that are never negative. The last four are stored in blocks only.
-        Without blocks, `"int8"` is for a policy's operands, which have a scale for each row.
+      dtype: `"float32"`, `"bfloat16"`, `"float16"`, `"e4m3"`, `"e5m2"`, AMD's `"e4m3fnuz"` and `"e5m2fnuz"`,
+        `"e2m1"`, `"int8"` or `"int4"`, or JAX's type for one of these; or `"log4"`, for tensors that are never
+        negative. The last four are stored in blocks only. Without blocks, `"int8"` is for a policy's operands, which have a scale for each row.
       block_size: entries of the last axis for each scale, or `(rows, columns)` of the last two. None is one scale.
       scale: None for powers of two. `"e4m3"` gives each block an E4M3 scale, under a float32 one for the tensor.
       signed: whether entries may be negative. If not, float16 and FP8 use the sign bit to double their exponents.
@@ -39,11 +39,11 @@ class Format:
         grid = _checked_grid(dtype, has_blocks=block_size is not None)
         if scale not in (None, "e4m3") or (scale and (block_size is None or grid.name != "e2m1")):
             raise ValueError(f"`scale` must be None for powers of two, or 'e4m3' for blocks of e2m1; got {scale!r}.")
-        can_fold = grid.has_nan and grid.ceiling is not None
+        can_be_unsigned = grid.has_nan and grid.ceiling is not None
         object.__setattr__(self, "dtype", grid.dtype)
         object.__setattr__(self, "block_size", _checked_block_size(block_size))
         object.__setattr__(self, "scale", scale)
-        object.__setattr__(self, "signed", bool(signed) if can_fold else not grid.is_logarithmic)
+        object.__setattr__(self, "signed", bool(signed) if can_be_unsigned else not grid.is_logarithmic)
 
     @classmethod
     def of(cls, format: Any) -> Format:
@@ -75,11 +75,11 @@ class Format:
     @property
     def smallest(self) -> float:
         """The least positive value."""
-        return self.grid.smallest / self.fold
+        return self.grid.smallest / self.underflow_gain
 
     @property
-    def fold(self) -> float:
-        """In an unsigned float, an x below the normal range is held as `-x * fold`. Otherwise 1."""
+    def underflow_gain(self) -> float:
+        """In an unsigned float, an x below the normal range is held as `-x * underflow_gain`. Otherwise 1."""
         if self.signed or not self.grid.has_nan:
             return 1.0
         return 2.0 ** math.floor(math.log2(self.largest / self.grid.smallest_normal))
@@ -111,7 +111,7 @@ class Format:
         return "/".join(filter(None, parts))
 
     def __repr__(self) -> str:
-        options = {"block_size": self.block_size, "scale": self.scale, "signed": None if self.fold == 1 else False}
+        options = {"block_size": self.block_size, "scale": self.scale, "signed": None if self.underflow_gain == 1 else False}
         given = "".join(f", {name}={value!r}" for name, value in options.items() if value is not None)
         return f"Format({self.dtype.name if self.grid.has_nan else self.grid.name!r}{given})"
 

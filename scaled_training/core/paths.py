@@ -20,11 +20,16 @@ def path_of(keys: Sequence[Any]) -> Path:
 
 def matches(pattern: str, path: Path) -> bool:
     """Whether the pattern's parts, each a glob, match consecutive parts anywhere in the path."""
+    return bool(matched_start(pattern, path))
+
+
+def matched_start(pattern: str, path: Path) -> Path:
+    """The path up to the end of the pattern's first match. It is empty if there is none."""
     parts, path = pattern.strip("/").split("/"), tuple("/".join(path).split("/"))
-    return any(
-        all(_part_matches(name, part) for name, part in zip(path[start:], parts, strict=False))
-        for start in range(len(path) - len(parts) + 1)
-    )
+    for start in range(len(path) - len(parts) + 1):
+        if all(_part_matches(name, part) for name, part in zip(path[start:], parts, strict=False)):
+            return path[: start + len(parts)]
+    return ()
 
 
 def check_patterns(patterns: Iterable[str], paths: Collection[Path], role: str, kind: str) -> None:

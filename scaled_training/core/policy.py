@@ -7,11 +7,14 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
+import jax
+
 from .formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, INT8, Format
+from .hardware import chip_named, chip_of
 from .paths import Path, check_patterns, matches
 
 _FORMAT_FIELDS = ("activations", "operands", "gradient_operands", "params", "first_moment", "second_moment")
-_OPTIONAL_FIELDS = ("weight_operands", "frozen", "hadamard_size", "stochastic_gradients")
+_OPTIONAL_FIELDS = ("weight_operands", "frozen", "hadamard_size", "stochastic_gradients", "tuned_for")
 _INT8_BLOCKS = Format("int8", 32)
 
 
@@ -35,7 +38,8 @@ class Policy:
         beside int8 ones, int8 in blocks of 32.
       hadamard_size: if not 0, terms are mixed in groups of this many before rounding, to spread outliers: in the
         forward product for int8 operands, and in the weight's gradient for operands in blocks.
-      stochastic_gradients: whether gradient operands in blocks round stochastically.
+      stochastic_gradients: whether gradient operands in blocks round stochastically. In int8 they always do.
+      tuned_for: set by `Policy.auto` to a family of chips. A matmul that 8 bits would not speed up there is bfloat16.
     """
 
     activations: Format = FLOAT16
@@ -49,6 +53,7 @@ class Policy:
     frozen: Format = None  # type: ignore[assignment]
     hadamard_size: int = 0
     stochastic_gradients: bool = False
+    tuned_for: str | None = None
     # `dataclasses.replace` passes this on, so a `frozen` that nobody chose follows the new formats.
     _derived_frozen: dataclasses.InitVar[Format | None] = None
 
@@ -70,6 +75,8 @@ class Policy:
                 raise ValueError(f"{field} can't be {getattr(self, field)!r}, which has no negative values.")
         for field in ("params", "first_moment", "second_moment", "frozen"):
             getattr(self, field).check_storable()
+        if self.operands == INT8:  # to nearest, the small entries beside a large one would vanish from every row
+            object.__setattr__(self, "stochastic_gradients", True)
         self._check_operands()
         object.__setattr__(self, "overrides", _checked_overrides(self.overrides))
 
@@ -93,7 +100,7 @@ class Policy:
                     f"A matmul can't multiply {first} by {other}. Give operands, gradient_operands and weight_operands "
                     "the same format, or floats of at most 8 bits with the same block size and kind of scale."
                 )
-            if other.block and (other.grid.name not in ("e4m3", "e5m2", "e2m1") or other.block[-1] < 2):
+            if other.block and (other.bits > 8 or not other.grid.is_float or other.block[-1] < 2):
                 raise ValueError(
                     f"Operands can't be {other}: their blocks need an 8-bit type or e2m1, and at least 2 entries."
                 )
@@ -102,17 +109,42 @@ class Policy:
             raise ValueError(f"hadamard_size must be a power of two, or 0 for no transform; got {size!r}.")
         if size and not (first.block or first == INT8):
             raise ValueError(f"hadamard_size needs operands in blocks, or in int8, not {first}.")
-        if self.stochastic_gradients and not first.block:
-            raise ValueError(f"stochastic_gradients needs operands in blocks, not {first}.")
+        if self.stochastic_gradients and not first.is_rounded_by_product:
+            raise ValueError(f"stochastic_gradients needs operands in blocks, or in int8, not {first}.")
 
     @classmethod
     def of(cls, policy: PolicyLike) -> Policy:
-        """Takes a `Policy`, or a preset's name."""
+        """Takes a `Policy`, a preset's name, or `"auto"`."""
         if isinstance(policy, Policy):
             return policy
+        if isinstance(policy, str) and policy == "auto":
+            return cls.auto()
         if not isinstance(policy, str) or policy not in _PRESETS:
-            raise ValueError(f"Unknown policy {policy!r}. Use one of {', '.join(_PRESETS)}, or an st.Policy.")
+            raise ValueError(f"Unknown policy {policy!r}. Use one of {', '.join(_PRESETS)}, auto, or an st.Policy.")
         return _PRESETS[policy]
+
+    @classmethod
+    def auto(cls, device_kind: str | None = None) -> Policy:
+        """The fastest policy for a kind of device. Its state is stored as `fp8`'s is, on every chip.
+
+        Matmuls are FP8 or INT8, whichever the chip is faster in. They are bfloat16 if it is faster in neither, if it
+        is unknown, if a layer's weight is too small to repay quantizing, or if the chip has no 8-bit kernel for it.
+
+        Args:
+          device_kind: such as `"NVIDIA H100 80GB HBM3"` or `"TPU v6 lite"`. By default, that of `jax.devices()[0]`.
+        """
+        if not isinstance(device_kind, str | None):
+            raise TypeError(f"Policy.auto takes a name, such as a device's `device_kind`, but got {device_kind!r}.")
+        chip = chip_of(jax.devices()[0]) if device_kind is None else chip_named(device_kind)
+        values, gradients = map(Format, chip.fastest) if chip.fastest else (BFLOAT16, BFLOAT16)
+        return dataclasses.replace(
+            _PRESETS["int8"] if values == INT8 else _FP8,
+            activations=_FP8.activations if chip.fastest else BFLOAT16,
+            operands=values,
+            gradient_operands=gradients,
+            frozen=E4M3,
+            tuned_for=chip.name,
+        )
 
     @staticmethod
     def presets() -> tuple[str, ...]:
@@ -120,8 +152,10 @@ class Policy:
 
     @property
     def name(self) -> str:
-        """The preset with these formats, whatever the overrides; otherwise `"custom"`."""
+        """`"auto"`, or the preset with these formats, whatever the overrides. Otherwise `"custom"`."""
         formats = dataclasses.replace(self, overrides=())
+        if self.tuned_for is not None and formats == Policy.auto(self.tuned_for):
+            return "auto"
         return next((name for name, preset in _PRESETS.items() if preset == formats), "custom")
 
     def override(self, overrides: Mapping[str, PolicyLike]) -> Policy:
@@ -150,9 +184,11 @@ class Policy:
                 *(name for name in _OPTIONAL_FIELDS if getattr(self, name) != getattr(usual, name)),
             ]
             base = f"Policy({', '.join(f'{field}={getattr(self, field)!r}' for field in fields)})"
+        elif self.name == "auto":
+            base = f"Policy.auto({self.tuned_for!r})"
         else:
             base = f"Policy.of({self.name!r})"
-        overrides = {pattern: p if p.name == "custom" else p.name for pattern, p in self.overrides}
+        overrides = {pattern: p if p.name in ("auto", "custom") else p.name for pattern, p in self.overrides}
         return f"{base}.override({overrides!r})" if self.overrides else base
 
 

@@ -57,7 +57,7 @@ def cast_of(step: Step) -> Cast | None:
 
 def rounded_to(step: Step) -> tuple[Format, ...]:
     """The formats in which the policy loses precision here, if any. An operand's rounding counts with its product."""
-    if isinstance(step, Product) and step.is_narrow:
+    if isinstance(step, Product) and step.is_quantized:
         return step.formats
     return (step.format,) if isinstance(step, Round) and step.purpose is Purpose.ACTIVATION else ()
 

@@ -34,7 +34,7 @@ class Work:
         for step, times, kernel in _products(program, 1, None):
             count = times * _multiplications(step)
             work.total += count
-            work.narrow += count if isinstance(step, Product) and step.is_narrow else 0
+            work.narrow += count if isinstance(step, Product) and step.is_quantized else 0
             name = kernel and f"{kernel.name} at {source_line(kernel)}"
             if name and name not in work.out_of_reach:
                 work.out_of_reach.append(name)

@@ -42,6 +42,21 @@ def has_a_vector(product: Step) -> bool:
     return not all(axes.free for axes in factor_axes(product))
 
 
+def ragged_axes(product: Step) -> list[int | None]:
+    """For each factor, the axis that one list of group sizes divides, if any."""
+    if not product.has(Trait.RAGGED) or len(product.inputs[2].shape) != 1:
+        return [None, None]
+    (axis,) = product.params["ragged_dot_dimension_numbers"].lhs_ragged_dimensions
+    lhs, rhs = factor_axes(product)
+    partners = dict(zip((*lhs.contracted, *lhs.batch), (*rhs.contracted, *rhs.batch), strict=True))
+    return [axis, partners.get(axis)]
+
+
+def sums_within_groups(product: Step) -> bool:
+    """Whether it has a result for each group, summed over that group's rows, as a `ragged_dot`'s weight gradient has."""
+    return product.has(Trait.RAGGED) and factor_axes(product)[0].contracted == (ragged_axes(product)[0],)
+
+
 def _groups(product: Step) -> tuple[int, ...]:
     if product.has(Trait.RAGGED):
         return tuple(product.params["ragged_dot_dimension_numbers"].rhs_group_dimensions)

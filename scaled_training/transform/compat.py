@@ -14,8 +14,14 @@ CALL_PARAMS = {
     "eval_jaxpr": ("call_jaxpr", "jaxpr"),
     "custom_jvp_call": ("call_jaxpr",),
     "custom_vjp_call": ("call_jaxpr",),
+    "custom_vmap_call": ("call",),
+    "composite": ("call_jaxpr", "jaxpr"),
+    "linear_call": ("callee",),
     "remat2": ("jaxpr",),
+    "remat_opt": ("fwd_jaxpr",),
 }
+# This also gives XLA a hint about its sub-program, so it stays around that. 0.10 doesn't export it.
+ANNOTATING_CALL = "xla_metadata_call"
 
 # Primitives that only 0.12 has. `call_hi_primitive` holds `ldexp` and `frexp`.
 NEWER_SMOOTH = "atanpi exp2m1 fma fmuladd one_minus_square polynomial"

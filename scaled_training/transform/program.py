@@ -242,6 +242,10 @@ class ShardedJit(Call):
     """A `jit` that has shardings. One without them is inlined."""
 
 
+class Annotated(Call):
+    """A call that only gives XLA a hint about its body."""
+
+
 @dataclasses.dataclass(eq=False)
 class Program:
     inputs: list[Node]

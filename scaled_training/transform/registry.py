@@ -12,7 +12,9 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 from jax.extend.core import Primitive
+from scipy import special
 
 from . import compat
 
@@ -53,6 +55,7 @@ class Trait(enum.Flag):
 
     # Arithmetic
     ADDS = enum.auto()  # it adds or subtracts two operands
+    SUBTRACTS = enum.auto()
     NEGATES = enum.auto()
     MULTIPLIES = enum.auto()
     DIVIDES = enum.auto()
@@ -102,7 +105,7 @@ _FAMILIES = {
         cumsum reduce_sum reduce_window_sum scatter-add scatter-sub select_and_gather_add select_and_scatter_add
     """,
     Family.BILINEAR: "conv_general_dilated dot_general ragged_dot_general",
-    Family.CALLS: f"cond scan shard_map while {' '.join(compat.CALL_PARAMS)}",
+    Family.CALLS: f"cond scan shard_map while {compat.ANNOTATING_CALL} {' '.join(compat.CALL_PARAMS)}",
     Family.COLLECTIVES: """
         all_gather all_gather_invariant all_to_all pbroadcast pmax pmin ppermute psum psum_invariant reduce_scatter
     """,
@@ -124,6 +127,7 @@ _TRAITS = {
     Trait.JOINS: "concatenate pad stack",
     Trait.CHOOSES: "select_n",
     Trait.ADDS: "add add_any sub",
+    Trait.SUBTRACTS: "sub",
     Trait.NEGATES: "neg",
     Trait.MULTIPLIES: "mul",
     Trait.DIVIDES: "div",
@@ -145,6 +149,39 @@ _TRAITS = {
         cummax cummin device_put gather optimization_barrier reduce_max reduce_min reduce_window_max reduce_window_min
         scatter scatter-max scatter-min
     """,
+}
+
+
+# How an entrywise primitive grows: the same function in NumPy, from which a bound is worked out. It must be monotone in
+# each operand, or have one operand and be monotone on either side of zero. No bound passes through other primitives.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "abs": np.abs,
+    "add": np.add,
+    "add_any": np.add,
+    "and": np.minimum,
+    "clamp": lambda low, x, high: np.clip(x, low, high),
+    "div": np.divide,
+    "eq": np.equal,
+    "erf": special.erf,
+    "erfc": special.erfc,
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "ge": np.greater_equal,
+    "gt": np.greater,
+    "le": np.less_equal,
+    "log1p": np.log1p,
+    "logistic": special.expit,
+    "lt": np.less,
+    "max": np.maximum,
+    "min": np.minimum,
+    "mul": np.multiply,
+    "ne": np.not_equal,
+    "neg": np.negative,
+    "one_minus_square": lambda x: 1 - x * x,
+    "or": np.maximum,
+    "square": np.square,
+    "sub": np.subtract,
+    "tanh": np.tanh,
 }
 
 
@@ -178,6 +215,7 @@ class Facts:
     family: Family | None = None
     traits: Trait = Trait.NONE
     keeps_values_if: Callable[[Mapping[str, Any], Any], bool] | None = None
+    function: Callable[..., Any] | None = None
     custom_rule: Callable[..., Any] | None = None
 
 
@@ -185,7 +223,7 @@ def _built_in() -> dict[str, Facts]:
     table = {}
     for family, names in _FAMILIES.items():
         for name in names.split():
-            table[name] = Facts(family, keeps_values_if=_KEEPS_VALUES_IF.get(name))
+            table[name] = Facts(family, keeps_values_if=_KEEPS_VALUES_IF.get(name), function=_FUNCTIONS.get(name))
     for trait, names in _TRAITS.items():
         for name in names.split():
             facts = table.get(name, _UNKNOWN)

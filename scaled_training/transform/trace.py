@@ -18,9 +18,9 @@ from jax.extend.core import JaxprEqn, Literal
 
 from ..core.tracing import markers, views
 from .boundary import Arguments, Results
-from .compat import CALL_PARAMS, open_jaxpr, scan_counts
+from .compat import ANNOTATING_CALL, CALL_PARAMS, open_jaxpr, scan_counts
 from .place import Place
-from .program import Checkpoint, Cond, Node, Origin, Program, Scan, ShardedJit, ShardMap, Step, While
+from .program import Annotated, Checkpoint, Cond, Node, Origin, Program, Scan, ShardedJit, ShardMap, Step, While
 from .simplify import simplified
 
 
@@ -191,20 +191,17 @@ def _checkpoint(step: Step, read: Read) -> Step:
     return step.as_a(Checkpoint, inputs=[], programs=[read(step.params["jaxpr"], step.inputs)])
 
 
-def _shard_map(step: Step, read: Read) -> Step:
-    return step.as_a(ShardMap, programs=[read(step.params["jaxpr"])])
+def _wrapper(kind: type[Step], step: Step, read: Read) -> Step:
+    return step.as_a(kind, programs=[read(step.params["jaxpr"])])
 
 
-def _sharded_jit(step: Step, read: Read) -> Step:
-    return step.as_a(ShardedJit, programs=[read(step.params["jaxpr"])])
-
-
-_CALL_READERS = {
+_CALL_READERS: dict[str, Callable[[Step, Read], Step]] = {
     "scan": _scan,
     "while": _while,
     "cond": _cond,
     "remat2": _checkpoint,
-    "shard_map": _shard_map,
-    "jit": _sharded_jit,
+    "shard_map": functools.partial(_wrapper, ShardMap),
+    "jit": functools.partial(_wrapper, ShardedJit),
+    ANNOTATING_CALL: functools.partial(_wrapper, Annotated),
 }
 _JAXPR_PARAMS = ("jaxpr", "cond_jaxpr", "body_jaxpr", "branches")

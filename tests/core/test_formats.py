@@ -40,7 +40,7 @@ def test_every_half_byte_decodes_and_encodes(name):
     format, data = st.Format(name, 32), np.arange(256, dtype=np.uint8)
     values = rounding.decode_as(data, format)
     assert_same_bits(values, CODES[name][unpacked(data)])
-    assert_same_bits(rounding._looked_up(jnp.arange(16), format), CODES[name])  # as on an accelerator
+    assert_same_bits(format.grid.looked_up(jnp.arange(16)), CODES[name])  # as on an accelerator
     np.testing.assert_array_equal(rounding.cast(values, format), data)
 
 

@@ -14,7 +14,7 @@ from flax import nnx
 from jax import lax
 
 import scaled_training as st
-from scaled_training.transform.plan import rounding, saving
+from scaled_training.transform.plan import rewriting, saving
 from support import (
     COMPUTE_PRESETS,
     E4M3,
@@ -200,7 +200,7 @@ def test_recomputing_changes_no_value(policy, monkeypatch):
         return jax.jit(st.grad(loss, policy=policy))(scaled(params), TOKENS)
 
     size = transformer_plan(policy).kept_bytes
-    monkeypatch.setattr(rounding.Rounder, "_allow_copy", lambda *_: None)  # a 16-bit copy does change values
+    monkeypatch.setattr(rewriting.Rewriter, "_allow_copy", lambda *_: None)  # a 16-bit copy does change values
     recomputed = gradient()
     monkeypatch.setattr(saving, "find_recomputable", lambda *_: set())
     assert transformer_plan(policy).kept_bytes > 2 * size

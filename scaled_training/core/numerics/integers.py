@@ -18,6 +18,9 @@ from jax import lax
 
 from ..xla import scheduling
 from ..xla.mesh import explicit_spec
+from . import noise
+from .bits import from_bits
+from .groups import group_of_rows
 from .matrices import free_axes, merged, padded, signed_hadamard
 
 LARGEST = 127
@@ -43,11 +46,13 @@ class Recipe:
       hadamard_size: if not 0, groups of this many terms are mixed. That spreads a feature that is large in every row.
       balances: whether each term's size is shared between the operands. That suits a sum over examples, where one
         example may be far larger than the rest, or be masked out by a gradient of zero.
+      is_stochastic: for each operand, whether it rounds stochastically.
       on_rounded: is shown each operand's side, its values, and what they were rounded to.
     """
 
     hadamard_size: int
     balances: bool
+    is_stochastic: tuple[bool, ...]
     on_rounded: Callable[[int, jax.Array, Rows], None]
 
 
@@ -69,7 +74,7 @@ def matmul(a: jax.Array, b: jax.Array, numbers: Any, recipe: Recipe, result: Any
 
 
 def ragged_matmul(a: jax.Array, b: jax.Array, sizes: jax.Array, numbers: Any, recipe: Recipe) -> jax.Array:
-    """`ragged_dot_general` with one contracted axis and no batch axes, as float32."""
+    """`ragged_dot_general` with one contracted axis and no batch axes, as float32. Unused rows must be zero."""
     contracting, _ = numbers.dot_dimension_numbers
     (a_axis,), (b_axis,) = contracting
     a = jnp.moveaxis(a, a_axis, -1)
@@ -87,7 +92,7 @@ def _multiply_by_groups(a: jax.Array, b: jax.Array, sizes: jax.Array, recipe: Re
     for part in _short_sums(lhs.data.shape[-1]):
         sums += _ragged_sums(lhs.data[..., part], rhs.data[..., part], sizes, numbers)
     column_scales = _column_scales(rhs, a, recipe)[:, 0]
-    return sums * lhs.scales * column_scales.at[_group_of_rows(sizes, len(a))].get(mode="fill", fill_value=0)
+    return sums * lhs.scales * column_scales.at[group_of_rows(sizes, len(a))].get(mode="fill", fill_value=0)
 
 
 def _sum_within_groups(a: jax.Array, b: jax.Array, sizes: jax.Array, recipe: Recipe) -> jax.Array:
@@ -96,8 +101,7 @@ def _sum_within_groups(a: jax.Array, b: jax.Array, sizes: jax.Array, recipe: Rec
     Each group is first brought to the same size, or a rarely used expert would lose its gradient to the others'.
     """
     numbers = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), [1], [])
-    groups = _group_of_rows(sizes, a.shape[-1])
-    a, b = (jnp.where(groups < len(sizes), x, 0) for x in (a, b))
+    groups = group_of_rows(sizes, a.shape[-1])
     a_largest, b_largest = _largest(a, 0), _largest(b, 0)
     balanced_sizes = jnp.sqrt(a_largest[0]) * jnp.sqrt(b_largest[0])
     group_sizes = jnp.maximum(jax.ops.segment_max(balanced_sizes, groups, len(sizes)), _LEAST_MAXIMUM)
@@ -111,11 +115,6 @@ def _sum_within_groups(a: jax.Array, b: jax.Array, sizes: jax.Array, recipe: Rec
         sums += _ragged_sums(lhs.data[:, part], rhs.data[:, part], sizes_in_part, numbers)
     factor = group_sizes[:, None, None]
     return sums * (lhs.scales * factor) * (rhs.scales.T * factor)
-
-
-def _group_of_rows(sizes: jax.Array, rows: int) -> jax.Array:
-    """Past the last group, it is the number of groups."""
-    return jnp.searchsorted(jnp.cumsum(sizes), jnp.arange(rows), side="right", method="compare_all")
 
 
 def _short_sums(terms: int) -> list[slice]:
@@ -132,7 +131,8 @@ def _as_rows(x: jax.Array, contracting: Any, batch: Any) -> jax.Array:
 
 
 def _largest(x: jax.Array, axis: int) -> jax.Array:
-    return jnp.max(jnp.abs(x), axis, keepdims=True)
+    """NaN where there is one. A CPU's maximum of floats may drop it."""
+    return from_bits(jnp.max(lax.bitcast_convert_type(jnp.abs(x), jnp.uint32), axis, keepdims=True))
 
 
 def _balanced(a: jax.Array, b: jax.Array, a_largest: jax.Array, b_largest: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -156,7 +156,7 @@ def _rounded_operands(a: jax.Array, b: jax.Array, recipe: Recipe) -> list[Rows]:
     operands = []
     for side, x in enumerate((a, b)):
         mixed = _mixed(x, _mixed_size(x, recipe))
-        operands.append(_round_rows(mixed))
+        operands.append(_round_rows(mixed, recipe.is_stochastic[side]))
         recipe.on_rounded(side, mixed, operands[-1])
     return operands
 
@@ -180,11 +180,13 @@ def _mixed(x: jax.Array, size: int) -> jax.Array:
     return lax.platform_dependent(groups, cpu=in_float32, default=in_bfloat16).reshape(x.shape)
 
 
-@jax.jit
-def _round_rows(x: jax.Array) -> Rows:
+@functools.partial(jax.jit, static_argnames="is_stochastic")
+def _round_rows(x: jax.Array, is_stochastic: bool) -> Rows:
     largest = jnp.maximum(_largest(x, -1), _LEAST_MAXIMUM)
-    data = jnp.round(x * (LARGEST / largest)).astype(jnp.int8)
-    return Rows(scheduling.kept_rounded(data), largest / LARGEST)
+    steps = x * (LARGEST / largest)
+    if is_stochastic:
+        steps = jnp.clip(jnp.floor(steps + noise.uniform(noise.content_noise(x, largest))), -LARGEST, LARGEST)
+    return Rows(scheduling.contiguous_rows(jnp.round(steps).astype(jnp.int8)), largest / LARGEST)
 
 
 def _sums(a: jax.Array, b: jax.Array) -> jax.Array:

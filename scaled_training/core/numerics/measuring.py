@@ -11,7 +11,7 @@ from jax import lax
 
 from ..xla.mesh import explicit_spec
 from .blocks import split_blocks
-from .rounding import EXPONENT_MASK, MANTISSA_BITS, decode, from_bits
+from .bits import EXPONENT_MASK, MANTISSA_BITS, from_bits
 
 # Bit patterns are unsigned, and shifted past the sign. A GPU's compiler builds each signed maximum anew, with Triton.
 _ONE_BINADE = np.uint32(2 << MANTISSA_BITS)
@@ -20,7 +20,7 @@ _LONGEST_FUSED_AXIS = 32
 
 
 def _unsigned_bits(x: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(decode(x), jnp.uint32) << 1
+    return lax.bitcast_convert_type(jnp.asarray(x, jnp.float32), jnp.uint32) << 1
 
 
 def _magnitude_bits(x: jax.Array) -> jax.Array:

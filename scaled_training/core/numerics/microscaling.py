@@ -124,9 +124,9 @@ def _multiply(a: Blocks, b: Blocks, axes: tuple[int, int], formats: Sequence[For
             return emulated(a, b)
         terms = a.values.shape[axes[0]]
 
-        def lacks_kernel(chip: chips.Chip) -> bool:
-            cuts_blocks = block_count(terms, kernel.block[-1]) % chip.devices != 0  # if the contraction is sharded
-            return chip.capability < chips.BLACKWELL or cuts_blocks
+        def lacks_kernel(target: chips.Target) -> bool:
+            cuts_blocks = block_count(terms, kernel.block[-1]) % target.devices != 0  # if the contraction is sharded
+            return cuts_blocks or not all(map(target.card.multiplies, formats))
 
         def in_cudnn(a: Blocks, b: Blocks) -> jax.Array:
             (a_data, a_scales), (b_data, b_scales) = map(_packed, (a, b), formats, axes, (kernel, kernel))

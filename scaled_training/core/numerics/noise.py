@@ -47,9 +47,17 @@ def seeds(step: jax.typing.ArrayLike, name: str) -> Iterator[jax.Array]:
 
 
 def content_noise(x: jax.Array, context: jax.Array) -> jax.Array:
-    """Noise for float32 x where no step is known. It changes with the entry, and with a float32 `context` around it."""
-    own, around = (lax.bitcast_convert_type(each, jnp.uint32) for each in (x, context))
+    """Noise for float32 x where no step is known. It changes with the entry, and with a float32 `context` around it.
+
+    Only their upper halves count, so that a sum in another order, as on another chip, seldom changes it.
+    """
+    own, around = (lax.bitcast_convert_type(each, jnp.uint32) >> 16 for each in (x, context))
     return noise_bits(_mix(own) + around * _STEP_STRIDE, x.shape)
+
+
+def uniform(noise: jax.Array) -> jax.Array:
+    """float32 from 0 up to, but not including, 1."""
+    return (noise >> 8).astype(jnp.int32).astype(jnp.float32) * np.float32(2.0**-24)
 
 
 def noise_bits(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -17,8 +17,7 @@ def pack(codes: jax.Array) -> jax.Array:
     return pairs[..., 0] | (pairs[..., 1] << np.uint8(4))
 
 
-def unpack(data: jax.Array, padding: int) -> jax.Array:
+def unpack(data: jax.Array) -> jax.Array:
     """The codes, as int32."""
     shifts = lax.broadcasted_iota(jnp.int32, (*(1,) * data.ndim, 2), data.ndim) * 4
-    codes = ((data.astype(jnp.int32)[..., None] >> shifts) & 15).reshape(*data.shape[:-1], 2 * data.shape[-1])
-    return codes[..., :-1] if padding else codes
+    return ((data.astype(jnp.int32)[..., None] >> shifts) & 15).reshape(*data.shape[:-1], 2 * data.shape[-1])

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..formats import Format
+from ..hardware import CHIPS
 from ..xla import chips, scheduling
 from . import rounding
 
@@ -25,7 +27,7 @@ _FINEST_SPLIT = 512
 def matmul(
     product: Product, a: jax.Array, b: jax.Array, dtype: Any, numbers: Any, is_ragged: bool = False
 ) -> jax.Array:
-    """The product of float16, bfloat16 or FP8 data. The two are never both E5M2, which no GEMM takes."""
+    """The product of float16, bfloat16 or FP8 data. The two are a pair that some GEMM takes."""
     if a.dtype == jnp.float16:
         if 1 in _sides(a, b, numbers):
             # XLA writes a product with a vector as multiplications, and would skip the casts before those.
@@ -67,7 +69,7 @@ def _float16_product(product: Product, a: jax.Array, b: jax.Array, dtype: Any) -
         a, b = (scheduling.kept_rounded(x).astype(jnp.float32) for x in (a, b))
         return product(a, b, jnp.float32, (lax.Precision.HIGH, lax.Precision.HIGH)).astype(dtype)
 
-    return chips.specialize(as_it_is, {lambda chip: chip.platform == "tpu": in_three_passes}, a, b)
+    return chips.specialize(as_it_is, {lambda target: target.platform == "tpu": in_three_passes}, a, b)
 
 
 def _fp8_matmul(product: Product, a: jax.Array, b: jax.Array, dtype: Any, numbers: Any, is_ragged: bool) -> jax.Array:
@@ -77,11 +79,14 @@ def _fp8_matmul(product: Product, a: jax.Array, b: jax.Array, dtype: Any, number
     naming the algorithm keeps a product from them. Where that can't be named, bfloat16 holds the same values.
     """
     shorter_side = min(_sides(a, b, numbers)[:2])
-    oldest_card = chips.BLACKWELL if is_ragged else chips.ADA  # `ragged_dot` drops the algorithm
+    formats = Format(a.dtype), Format(b.dtype)
 
-    def is_refused(chip: chips.Chip) -> bool:
-        may_be_vector = shorter_side <= min(chip.devices, _FINEST_SPLIT)  # on one device, once it is sharded
-        return chip.capability < oldest_card or may_be_vector
+    def is_refused(target: chips.Target) -> bool:
+        if target.platform != "cuda":  # XLA widens for an older chip, but only a type that the platform knows
+            known = [chip for chip in CHIPS if chip.platform == target.platform]
+            return not any(all(map(chip.multiplies, formats)) for chip in known)
+        may_be_vector = shorter_side <= min(target.devices, _FINEST_SPLIT)  # on one device, once it is sharded
+        return may_be_vector or not all(target.card.has_kernel(format, is_ragged) for format in formats)
 
     def in_cublas(a: jax.Array, b: jax.Array) -> jax.Array:
         a, b = scheduling.row_major(a), scheduling.row_major(b)
@@ -92,13 +97,14 @@ def _fp8_matmul(product: Product, a: jax.Array, b: jax.Array, dtype: Any, number
         return scheduling.row_major(product(a, b, dtype, algorithm, dimension_numbers=moved))
 
     def as_it_is(a: jax.Array, b: jax.Array) -> jax.Array:
-        return product(a, b, dtype)
+        return product(scheduling.kept_rounded(a), scheduling.kept_rounded(b), dtype)
 
     def in_bfloat16(a: jax.Array, b: jax.Array) -> jax.Array:
         # XLA may still find an FP8 GEMM behind these casts. That one heeds the precision.
-        return product(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), dtype, HIGHEST)
+        return product(*(scheduling.kept_rounded(x).astype(jnp.bfloat16) for x in (a, b)), dtype, HIGHEST)
 
-    return chips.specialize(in_cublas, {lambda chip: chip.platform != "cuda": as_it_is, is_refused: in_bfloat16}, a, b)
+    exceptions = {is_refused: in_bfloat16, lambda target: target.platform != "cuda": as_it_is}
+    return chips.specialize(in_cublas, exceptions, a, b)
 
 
 def _contracted_alike(a: jax.Array, b: jax.Array, numbers: Any) -> tuple[jax.Array, jax.Array, Any]:

@@ -24,7 +24,7 @@ from . import rounding
 from .blocks import spread_blocks
 from .measuring import measure, measure_blocks, measure_rows
 from .noise import noise_bits
-from .rounding import EXPONENT_MASK, MANTISSA_BITS, bits_of, constant_bits, from_bits
+from .bits import EXPONENT_MASK, MANTISSA_BITS, bits_of, constant_bits, from_bits
 
 BLOCK_SCALE_DTYPE = jnp.uint8  # the bits of an E8M0, a type that TPUs lack
 
@@ -79,7 +79,7 @@ def fit_blocks(x: jax.Array, format: Format, axes: Sequence[int], may_clip: bool
 
 def pack_block_scale(scale: jax.Array, format: Format) -> jax.Array:
     if format.scale is not None:
-        return rounding.encode(scale, E4M3)
+        return E4M3.grid.encode(scale)
     return (bits_of(scale) >> MANTISSA_BITS).astype(BLOCK_SCALE_DTYPE)
 
 
@@ -140,25 +140,7 @@ def quantize(x: jax.Array, format: Format, scale: jax.Array | None = None, may_e
     if format == BFLOAT16:  # XLA keeps this rounding without a barrier, so it can fuse with a transpose
         return lax.reduce_precision(rounding.saturate(x, format), 8, 7).astype(format.dtype)
     x = rounding.saturate(x, format) if may_exceed else x
-    return rounding.cast(x, format) if format.bits == 8 else x.astype(format.dtype)
-
-
-@functools.partial(jax.jit, static_argnames=("format", "axes"))
-def align(
-    data: jax.Array, scales: tuple[jax.Array, ...], format: Format, axes: tuple[int, ...]
-) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    """The same values under scales that are constant along these axes: the largest product of the given ones.
-
-    The other rows' data shrinks by a power of two, so it loses only what falls below the format's range.
-    """
-    exponents = [bits_of(scale) >> MANTISSA_BITS for scale in scales]
-    total = functools.reduce(jnp.add, exponents)
-    largest = jnp.max(total, axes, keepdims=True)
-    factor = from_bits(constant_bits(1.0) + (jnp.maximum(total - largest, -127) << MANTISSA_BITS))
-    # With no barrier, as `cast` has, so that a GPU does this while it transposes the operand.
-    shrunk = rounding.encode(rounding.round_nearest(rounding.decode(data) * factor, format), format)
-    shares = [(largest + index) // len(scales) for index in range(len(scales))]  # their product may not fit float32
-    return shrunk, tuple(from_bits(share << MANTISSA_BITS) for share in shares)
+    return rounding.nearest_data(x, format)
 
 
 def two_factors(*scales: jax.Array) -> tuple[jax.Array, ...]:

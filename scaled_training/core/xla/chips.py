@@ -14,23 +14,22 @@ import jax
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import batching, mlir
 
-# NVIDIA's compute capabilities.
-ADA, BLACKWELL = 8.9, 10.0
+from ..hardware import Chip, chip_with_capability
 
 
 @dataclasses.dataclass(frozen=True)
-class Chip:
+class Target:
     """What is known of the hardware while a program is lowered.
 
     Attributes:
       platform: JAX's name for it, such as `"cuda"` or `"tpu"`.
-      capability: an NVIDIA card's compute capability, and otherwise 0. It is 0 in an export too, which must run on any
-        card. A program that is lowered for CUDA with no card in sight is shown as the newest would get it.
+      card: an NVIDIA card's entry in the table. It is the unknown chip on other platforms, and in an export, which must
+        run on any card. A program that is lowered for CUDA with no card in sight is shown as the newest would get it.
       devices: how many the compiler may split an array over.
     """
 
     platform: str
-    capability: float
+    card: Chip
     devices: int
 
 
@@ -47,7 +46,7 @@ def cpu_multiplies_bfloat16() -> bool:
 
 
 Function = Callable[..., jax.Array]
-Condition = Callable[[Chip], bool]
+Condition = Callable[[Target], bool]
 
 
 def specialize(usual: Function, exceptions: Mapping[Condition, Function], *operands: Any) -> jax.Array:
@@ -114,8 +113,9 @@ def _device_count(context: mlir.LoweringRuleContext) -> int:
 def _lower(
     platform: str, context: mlir.LoweringRuleContext, *operands: Any, usual: ClosedJaxpr, exceptions: _Exceptions
 ) -> Any:
-    chip = Chip(platform, _capability(context) if platform == "cuda" else 0.0, _device_count(context))
-    chosen = next((trace for applies, trace in exceptions.items() if applies(chip)), usual)
+    card = chip_with_capability(_capability(context) if platform == "cuda" else 0.0)
+    target = Target(platform, card, _device_count(context))
+    chosen = next((trace for applies, trace in exceptions.items() if applies(target)), usual)
     return mlir.lower_fun(_as_function(chosen), multiple_results=False)(context, *operands)
 
 
@@ -135,5 +135,5 @@ _specialize_p.def_impl(_evaluate)
 _specialize_p.def_abstract_eval(lambda *operands, usual, exceptions: usual.out_avals[0])
 batching.primitive_batchers[_specialize_p] = _batch
 mlir.register_lowering(_specialize_p, functools.partial(_lower, "other"))
-for _platform in ("cpu", "cuda", "tpu"):
+for _platform in ("cpu", "cuda", "rocm", "tpu"):
     mlir.register_lowering(_specialize_p, functools.partial(_lower, _platform), platform=_platform)

@@ -144,3 +144,13 @@ def row_major(x: jax.Array) -> jax.Array:
     the optimizer, and transposes 32-bit tensors where it could transpose 8-bit ones.
     """
     return _row_major_p.bind(x) if x.size > LARGE else x
+
+
+def contiguous_rows(x):
+    import os
+    m = os.getenv("I8", "")
+    if m == "rm": return kept_rounded(row_major(x))
+    if m == "rm2": return row_major(kept_rounded(row_major(x)))
+    if m == "flat": return kept_rounded(x.reshape(-1)).reshape(x.shape)
+    if m == "pack": return lax.bitcast_convert_type(kept_rounded(lax.bitcast_convert_type(x.reshape(*x.shape[:-1], -1, 4), jnp.int32)), jnp.int8).reshape(x.shape)
+    return kept_rounded(x)

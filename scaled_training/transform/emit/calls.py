@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..compat import open_jaxpr
-from ..program import Checkpoint, Cond, Program, Scan, ShardedJit, ShardMap, Step, While
+from ..program import Annotated, Checkpoint, Cond, Program, Scan, ShardedJit, ShardMap, Step, While
 from .op import Op, Rule
 from .value import Value
 
@@ -136,7 +136,14 @@ def _sharded_jit(op: Op[ShardedJit], *values: Value) -> list[Value]:
     return _call_sharded(op, values, wrap)
 
 
+def _annotated(op: Op[Annotated], *values: Value) -> list[Value]:
+    arrays = _wide(values)
+    body = jax.make_jaxpr(lambda *arrays: _wide(op.call(op.step.body, *_plain(arrays))))(*arrays)
+    return _plain(op.bind(*arrays, jaxpr=body))
+
+
 CALL_RULES: dict[type[Step], Rule] = {
+    Annotated: _annotated,
     Scan: _scan,
     While: _while,
     Cond: _cond,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from ...core.formats import INT8
 from ...core.numerics import integers, microscaling, products, scaling
 from ...core.xla import scheduling
-from ..axes import dimension_numbers
+from ..axes import dimension_numbers, sums_within_groups
 from ..plan.steps import Product
 from ..registry import Trait
 from . import rows
@@ -22,10 +22,12 @@ SIDES = ("lhs", "rhs")
 
 def multiply(op: Op[Product], a: Value, b: Value, *groups: Value) -> list[Value]:
     step, sizes = op.step, [group.data for group in groups]
+    if step.is_optimizers:
+        return op.as_written(a, b, *groups)
     for side, operand, x in zip(SIDES, step.operands, (a, b), strict=True):
         if not operand.format.is_rounded_by_product:
             op.observer.rounded(step, side, operand.format, functools.partial(_as_rounded, x))
-    if not step.is_narrow:
+    if not step.is_quantized:
         options = {"precision": products.HIGHEST} if step.is_exact else {}
         return [Value(*op.bind(a.wide, b.wide, *sizes, **options))]
 
@@ -37,7 +39,7 @@ def multiply(op: Op[Product], a: Value, b: Value, *groups: Value) -> list[Value]
     elif step.has(Trait.CONVOLVES):
         result = _convolve(step, product, *operands)
     else:
-        result = _matmul(op, product, operands)
+        result = _matmul(op, product, operands, sizes)
     result = result.holding(_held_narrow(step, result.data))
     op.observer.multiplied(op, (a, b), sizes, result)
     if step.result.dtype != jnp.float32:
@@ -71,17 +73,22 @@ def _product(
     return result
 
 
-def _matmul(op: Op[Product], product: products.Product, operands: list[Value]) -> Value:
+def _matmul(op: Op[Product], product: products.Product, operands: list[Value], sizes: list[Any]) -> Value:
     step = op.step
-    a, b = operands = rows.aligned(step, operands)
+    if sums_within_groups(step):
+        (a, b), group_scales = rows.aligned_within_groups(step, operands, sizes[0])
+    else:
+        (a, b), group_scales = rows.aligned(step, operands), ()
     dtype, numbers = step.result_format.dtype, dimension_numbers(step)
     data = products.matmul(product, a.data, b.data, dtype, numbers, is_ragged=step.has(Trait.RAGGED))
-    return Value(data, rows.result_scales(op, operands, data))
+    group_scales = tuple(jnp.expand_dims(scale, range(1, data.ndim)) for scale in group_scales)
+    return Value(data, (*group_scales, *rows.result_scales(op, [a, b], data)))
 
 
 def _convolve(step: Product, product: products.Product, a: Value, b: Value) -> Value:
     dtype = step.result_format.dtype
     if step.formats[0].bits == 8:  # XLA has no form that mixes E4M3 with E5M2, and bfloat16 holds the values of both
+        a, b = (x.holding(scheduling.kept_rounded(x.data)) for x in (a, b))
         return Value(product(a.wide.astype(jnp.bfloat16), b.wide.astype(jnp.bfloat16), dtype), ())
     is_forward = not step.place.is_backward
     data, *shifts = products.convolve(product, a.data, b.data, dtype, dimension_numbers(step), is_forward)
@@ -95,7 +102,7 @@ def _in_integers(op: Op[Product], sizes: list[Any], a: Value, b: Value) -> Value
         op.observer.measured(step)
         op.observer.rounded(step, SIDES[side], INT8, lambda: (x, rounded.data * rounded.scales, rounded.scales))
 
-    recipe = integers.Recipe(step.hadamard_size, step.balances, on_rounded)
+    recipe = integers.Recipe(step.hadamard_size, step.balances, tuple(x.is_stochastic for x in step.operands), on_rounded)
     if step.has(Trait.RAGGED):
         numbers = op.params["ragged_dot_dimension_numbers"]
         return Value(integers.ragged_matmul(a.float32, b.float32, sizes[0], numbers, recipe).astype(dtype), ())

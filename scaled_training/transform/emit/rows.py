@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...core.numerics import scaling
+from ...core.numerics import aligning, scaling
 from ...core.xla.mesh import explicit_spec
 from ..axes import FactorAxes, factor_axes
 from ..plan.steps import Product
@@ -18,16 +18,32 @@ from .value import Value
 
 def aligned(step: Product, operands: list[Value]) -> list[Value]:
     """The same product's operands, with no scale that varies along the contraction."""
+    taker = step.aligned_operand
+    operands, moved = _split_off_scales(step, operands)
+    if moved:
+        target, axes = operands[taker], factor_axes(step)[taker].contracted
+        data, scales = aligning.align(target.data, moved, step.formats[taker], axes)
+        operands[taker] = Value(data, (*scales, *(target.scales or ())))
+    return operands
+
+
+def aligned_within_groups(step: Product, operands: list[Value], sizes: jax.Array) -> tuple[list[Value], aligning.Scales]:
+    """The same for a ragged contraction, and the scales of each group's result."""
+    taker = step.aligned_operand
+    operands, moved = _split_off_scales(step, operands)
+    if not moved:
+        return operands, ()
+    data, scales = aligning.align_groups(operands[taker].data, moved, step.formats[taker], sizes)
+    operands[taker] = operands[taker].holding(data)
+    return operands, scales
+
+
+def _split_off_scales(step: Product, operands: list[Value]) -> tuple[list[Value], aligning.Scales]:
+    """The operands without the scales that vary along the contraction, and those along the aligned operand's axes."""
     axes, taker = factor_axes(step), step.aligned_operand
     sides = [side for side in (0, 1) if _varies_along_contraction(operands[side], axes[side])]
-    if not sides:
-        return operands
-    target = operands[taker]
-    moved = [_onto(_scale(operands[side]), axes[side], axes[taker], target.data.ndim) for side in sides]
-    data, scales = scaling.align(target.data, tuple(moved), step.formats[taker], axes[taker].contracted)
-    others = [Value(x.data, () if side in sides else x.scales) for side, x in enumerate(operands)]
-    others[taker] = Value(data, (*scales, *(others[taker].scales or ())))
-    return others
+    moved = (_onto(_scale(operands[side]), axes[side], axes[taker], operands[taker].data.ndim) for side in sides)
+    return [Value(x.data, ()) if side in sides else x for side, x in enumerate(operands)], tuple(moved)
 
 
 def result_scales(op: Op[Product], operands: list[Value], result: jax.Array) -> tuple[jax.Array, ...]:

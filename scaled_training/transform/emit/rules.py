@@ -1,5 +1,6 @@
 """The rule for each type of step. Rules carry scales, and decide nothing."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,11 +12,11 @@ from jax.extend.core import primitives
 
 from ...core import storage
 from ...core.formats import FLOAT32_MAX, Format
-from ...core.numerics import measuring, scaling
+from ...core.numerics import bounding, groups, measuring, scaling
 from ...core.scaled_array import ScaledArray, checked, is_scaled
 from ...core.xla import scheduling
 from ...core.xla.mesh import explicit_spec
-from ..plan.steps import Custom, Keep, Measure, Move, Product, Purpose, Round, Send, Store, Transfer, WithoutRule
+from ..plan.steps import Bound, Cast, Custom, Formula, Keep, Measure, Move, Norms, Product, Purpose, Round, Send, Store, Transfer, Widen, WithoutRule, ZeroUnused
 from ..program import Node, Step
 from ..registry import Trait
 from .calls import CALL_RULES
@@ -37,12 +38,43 @@ def _measure(op: Op[Measure], x: Value) -> list[Value]:
     return [Value(scaling.measured_scale(x.float32, op.step.format, op.step.row_axes))]
 
 
+def _norms(op: Op[Norms], x: Value, quantized: Value) -> list[Value]:
+    step, scale = op.step, math.prod(quantized.scales or (), start=jnp.ones((), jnp.float32))
+    return [Value(bounding.largest_norms(x.float32, scale, step.format, step.axes, step.kept))]
+
+
+def _bound(op: Op[Bound], *values: Value) -> list[Value]:
+    step = op.step
+    known: dict[Any, Any] = {node: value.wide for node, value in zip(step.formula.nodes, values, strict=True)}
+
+    def evaluate(x: Formula | Node | float) -> Any:
+        if isinstance(x, Formula) and x not in known:
+            known[x] = x.function(*map(evaluate, x.operands))
+        return known.get(x, x)
+
+    return [Value(bounding.row_scales(evaluate(step.formula), step.format, step.result.shape))]
+
+
+def _cast(op: Op[Cast], x: Value) -> list[Value]:
+    return [Value(x.wide.astype(op.step.result.dtype))]
+
+
+def _zero_unused(op: Op[ZeroUnused], x: Value, sizes: Value) -> list[Value]:
+    return [Value(groups.without_unused_rows(x.wide, sizes.data, op.step.axis))]
+
+
+def _widen(op: Op[Widen], x: Value) -> list[Value]:
+    return [Value(x.data, ())]
+
+
 def _round(op: Op[Round], x: Value, *measured: Value) -> list[Value]:
     step, exact, scales = op.step, x.float32, tuple(scale.data for scale in measured)
-    data = scaling.quantize(exact, step.format, *scales, may_exceed=step.repeats is not None)
+    data = scaling.quantize(exact, step.format, *scales, may_exceed=step.is_bounded or step.repeats is not None)
+    if step.purpose is Purpose.OPERAND and not op.observer.compares:
+        return [Value(data, scales)]  # with no barrier, so that one kernel can write it in both of its layouts
+    result = Value(scheduling.kept_rounded(data), scales)
     if step.purpose is Purpose.OPERAND:  # the product reports it
-        return [Value(data, scales, exact=exact if op.observer.compares else None)]
-    result = Value(scheduling.kept_rounded(data), scales)  # so that it crosses memory in this type
+        return [dataclasses.replace(result, exact=exact)]
     op.observer.rounded(step, "activation", step.format, lambda: (exact, result.wide, math.prod(scales)))
     return [result]
 
@@ -163,6 +195,11 @@ def _updates_each_row_once(scatter: Step) -> bool:
 _BY_TYPE: dict[type[Step], Rule] = {
     Product: multiply,
     Measure: _measure,
+    Norms: _norms,
+    Bound: _bound,
+    Cast: _cast,
+    Widen: _widen,
+    ZeroUnused: _zero_unused,
     Round: _round,
     Keep: _keep,
     Move: _move,

@@ -10,9 +10,11 @@ from . import values
 from .demands import Demands
 from .layers import Layers
 from .needs import Need
+from .numbering import Numbering
+from .recomputation import find_recomputed_from, mark_recomputed
 from .roles import Role, Roles
 from .state import Versions
-from .training import find_training
+from .training import find_optimizer, find_training
 from .twins import Twins
 from .weights import Weights
 
@@ -24,6 +26,7 @@ class Labels:
 
     Attributes:
       gradients: what a backward pass computes.
+      recomputed_from: the forward values from which a checkpoint, or a custom backward rule, computes others again.
       stored: values that are still as they were stored, with their formats.
       scaled: tensors that fit one scale.
       derived: what is computed from a stored value or a product.
@@ -39,20 +42,25 @@ class Labels:
         self._check_overrides()
         given = dict(zip(program.inputs, arguments, strict=True))
 
+        number = Numbering(flow)
+        mark_recomputed(flow, number)
+        self.recomputed_from = find_recomputed_from(flow)
         self.gradients = values.find_gradients(flow)
         self.stored = values.find_stored(flow, given)
         self.scaled = values.find_scaled(flow, self.stored)
         self.derived = flow.downstream([*self.stored, *(step.result for step in flow.products)])
         self.weights = Weights(flow, given)
+        twins = Twins(flow, number, self.weights, dict(zip(program.outputs, results, strict=True)))
+        self.weights.mark_trained(twins.differentiated())
         self.layers = Layers(flow, self.weights)
         self.versions = Versions(flow, program, arguments, results)
 
-        twins = Twins(flow, self.weights, dict(zip(program.outputs, results, strict=True)))
         effects = [node for step in flow.steps if step.origin.has_effects for node in step.inputs]
         self.live = flow.ancestors([*program.outputs, *effects])
         self._training = find_training(flow, self.live, twins)
+        self._optimizer = find_optimizer(flow, self.gradients, self._training)
         self._of_training, self._of_all = self._find_demands(given)
-        self._roles = Roles(policy, self.weights, twins, self._training, self._needs_of)
+        self._roles = Roles(policy, flow, self.weights, self.layers, twins, self._training, self._needs_of)
 
     def demands_on(self, node: Node) -> Demands:
         """Where a gradient depends on the node, no reader counts unless a gradient depends on that too."""
@@ -75,6 +83,8 @@ class Labels:
         )
 
     def _needs_of(self, product: Step) -> frozenset[Need]:
+        if product.result in self._optimizer:
+            return frozenset([Need.OPTIMIZER])
         return self.demands_on(product.result).needs.of(product)
 
     def _check_overrides(self) -> None:

@@ -1,5 +1,7 @@
 """Tells a model's layers from its other products, and finds the last ones, whatever follows them."""
 
+import math
+
 from ..axes import factor_axes
 from ..flow import Carry, Flow, Slice
 from ..program import Node, Step
@@ -28,6 +30,23 @@ class Layers:
     def combines_rows(self, product: Step) -> bool:
         """Whether it may sum over examples or tokens, as a product without weights may."""
         return not self._weights_of(product)
+
+    def has_certain_weight(self, product: Step) -> bool:
+        """Whether one factor alone is known to hold no examples. No name tells that: a batch may have any keys.
+
+        Nor does a gradient, in a first layer: it may be the input's.
+        """
+        weights, is_first = self._weights, self._after_a_layer.isdisjoint(product.factors)
+        return sum(weights.is_stored(x) or (weights.is_trained(x) and not is_first) for x in product.factors) == 1
+
+    def weight_sides(self, product: Step) -> tuple[int, int]:
+        """The inputs and outputs of its likeliest weight, or of one expert in that."""
+        candidates = self._weights_of(product) or product.factors
+        named = self._weights.factor_of(product)
+        weight = named if named in candidates else candidates[-1]
+        axes = factor_axes(product)[weight is product.factors[1]]
+        inputs, outputs = (math.prod(weight.shape[axis] for axis in group) for group in (axes.contracted, axes.free))
+        return inputs, outputs
 
     def last_in(self, flow: Flow) -> set[Node]:
         """The results of the products that have a layer before them, and none after them in this part of the program.

@@ -19,6 +19,7 @@ from .layers import Layers
 class Need(enum.Enum):
     """Why a product needs more bits."""
 
+    OPTIMIZER = enum.auto()  # it comes after the gradient, as Muon's do
     REQUEST = enum.auto()  # the user's `precision=` asks for float32
     INTEGER = enum.auto()  # it counts, or what comes of it is cast to an integer
     ANGLE = enum.auto()  # it feeds a sine, where many turns leave few bits for the last one
@@ -51,7 +52,7 @@ class Needs:
             Need.INTEGER: self._cast_to_integers() | self._counts(),
             Need.ANGLE: angles,
             Need.RANKING: ranked - predictions,
-            Need.SOFTMAX: logits,
+            Need.SOFTMAX: logits | self._recomputed_logits(),
             Need.PROBABILITIES: self._averages(exponentials),
             Need.LAST_LAYER: last_layers,
             Need.COMBINES_ROWS: {step.result for step in self._products if layers.combines_rows(step)},
@@ -71,6 +72,12 @@ class Needs:
         """An exponential that is summed. That of a SiLU or a softplus is not."""
         summed = self._flow.upstream((step.inputs[0] for step in self._having(Trait.TOTALS)), _weighs)
         return [step for step in self._having(Trait.EXPONENTIAL) if step.result in summed]
+
+    def _recomputed_logits(self) -> set[Node]:
+        """A backward pass is linear in the gradient, so an exponential there belongs to a custom rule's softmax."""
+        exponentials = [step for step in self._flow.steps if step.place.is_backward and step.has(Trait.EXPONENTIAL)]
+        sources = self._flow.upstream((step.inputs[0] for step in exponentials), lambda step, _: not step.is_product)
+        return sources & self._gradients
 
     def _averages(self, exponentials: list[Step]) -> set[Node]:
         probabilities = self._flow.downstream((step.result for step in exponentials), _weighs)

@@ -27,7 +27,8 @@ class Numbering:
         if _is_transparent(step):
             # Where one branch gives a value, the others give constants in its place.
             return min(operands, key=lambda key: isinstance(key, str))
-        part = index, step.outputs[index].size, step.params.get("start_indices")
+        size = None if step.is_product else step.outputs[index].size  # a matmul may be repeated chunk by chunk
+        part = index, size, step.params.get("start_indices")
         recipe = step.name, isinstance(step, Carry), operands, part
         return self._numbers.setdefault(recipe, len(self._numbers)) if operands else str(recipe)
 

@@ -1,15 +1,15 @@
-"""Finds the part of a program that trains. Nothing outside it may change a gradient."""
+"""Finds the part of a program that trains, and the optimizer that follows it."""
 
-from ..flow import Flow
-from ..program import Node
+from ..flow import Carry, Flow
+from ..program import Node, Step
 from .twins import Twins
 
 
 def find_training(flow: Flow, live: set[Node], twins: Twins) -> set[Node]:
-    """The live nodes of the outermost backward passes, and all that they depend on.
+    """The live nodes of the outermost backward passes, and all that they depend on. Nothing else may change a gradient.
 
-    A gradient may not read a forward product: a linear loss's last one, or one that it recomputes. Those count too, as
-    their twins take their formats.
+    A gradient may not read a forward matmul's result: a linear loss's last one, or one that it recomputes. Those count
+    too, as their backward matmuls take their formats.
     """
     backward = [step for step in flow.steps if step.place.is_outermost_backward]
     training = flow.ancestors(node for step in backward for node in step.outputs if node in live)
@@ -22,3 +22,18 @@ def find_training(flow: Flow, live: set[Node], twins: Twins) -> set[Node]:
         if originals and training.isdisjoint(originals) and twins.is_certain(step):
             unread.append(originals[0])
     return training | flow.ancestors(unread) if unread else training
+
+
+def find_optimizer(flow: Flow, gradients: set[Node], training: set[Node]) -> set[Node]:
+    """What is computed from a finished gradient, and what is mixed into that, such as a stored preconditioner.
+
+    The next iteration of a loop over training steps starts afresh.
+    """
+    following = flow.downstream(gradients, _follows) - gradients
+    return following | (flow.upstream(following, _follows) - training)
+
+
+def _follows(step: Step, operand: Node) -> bool:
+    if isinstance(step, Carry) and operand is step.fed_back:
+        return False
+    return not (step.place.is_differentiated or step.place.is_backward)

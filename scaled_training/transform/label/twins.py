@@ -24,9 +24,8 @@ class Twin(NamedTuple):
 
 
 class Twins:
-    def __init__(self, flow: Flow, weights: Weights, results: Mapping[Node, Leaf]) -> None:
-        self._flow, self._weights, self._results = flow, weights, results
-        self._number = Numbering(flow)
+    def __init__(self, flow: Flow, number: Numbering, weights: Weights, results: Mapping[Node, Leaf]) -> None:
+        self._flow, self._number, self._weights, self._results = flow, number, weights, results
         self._copies: dict[Hashable, list[Step]] = collections.defaultdict(list)
         self._readers: dict[Hashable, list[Twin]] = collections.defaultdict(list)
         backward = []
@@ -46,6 +45,10 @@ class Twins:
     def of(self, product: Step) -> list[Twin]:
         """None for a forward product. A recomputed twin stands beside the original."""
         return self._twins.get(product, [])
+
+    def differentiated(self) -> list[Node]:
+        """The forward operands whose gradients the program computes."""
+        return [twin.operand for twins in self._twins.values() for twin in twins]
 
     def is_certain(self, product: Step) -> bool:
         return len(self._distinct(self.of(product))) <= 1

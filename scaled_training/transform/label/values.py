@@ -26,11 +26,14 @@ def find_gradients(flow: Flow) -> set[Node]:
     """What the backward pass computes. Moving a forward value makes no gradient of it."""
     gradients: set[Node] = set()
     for step in flow.steps:
-        moves_a_tensor = step.is_move and not isinstance(step, Carry) and step.inputs[0].size > 1
-        gives_gradients = not gradients.isdisjoint(step.inputs) if moves_a_tensor else step.place.is_backward
-        if gives_gradients:
+        if gives_gradients(step, gradients):
             gradients.update(step.outputs)
     return gradients
+
+
+def gives_gradients(step: Step, earlier_gradients: set[Node]) -> bool:
+    moves_a_tensor = step.is_move and not isinstance(step, Carry) and step.inputs[0].size > 1
+    return not earlier_gradients.isdisjoint(step.inputs) if moves_a_tensor else step.place.is_backward
 
 
 def find_stored(flow: Flow, arguments: Mapping[Node, Leaf]) -> dict[Node, Format]:

@@ -3,7 +3,7 @@
 NNX puts no module names on the name stack, so there a parameter's path is a matmul's only name.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import jax.numpy as jnp
 
@@ -12,8 +12,6 @@ from ..boundary import Leaf
 from ..flow import Carry, Flow, Link, is_linear
 from ..program import Node, Step
 from ..registry import Family, Trait
-
-_FLAX_NAMES = frozenset({"params", "kernel", "embedding"})
 
 
 class Weights:
@@ -25,6 +23,7 @@ class Weights:
             if node.has_type(jnp.floating) and (leaf.path or leaf.is_differentiated):
                 self._leaves[node] = (leaf,)
         self._activations: set[Node] = set()
+        self._trained = {leaf for leaf in arguments.values() if leaf.is_differentiated}
         for step in flow.steps:
             self._follow(step)
         self._modules = self._name_modules(flow)
@@ -34,6 +33,10 @@ class Weights:
 
     def __bool__(self) -> bool:
         return bool(self._leaves)
+
+    def mark_trained(self, operands: Iterable[Node]) -> None:
+        """These get a gradient. That is all that tells the parameters apart around a user's own `jax.grad`."""
+        self._trained.update(leaf for node in operands if node not in self._activations for leaf in self.leaves(node))
 
     def leaves(self, node: Node) -> tuple[Leaf, ...]:
         """The arguments that the node is a version of."""
@@ -49,20 +52,24 @@ class Weights:
         factors = [node for node in reversed(product.factors) if node in self]
         return max(factors, key=self._likeness, default=None)
 
-    def has_certain_weight(self, product: Step) -> bool:
-        """Whether one factor alone is known to be a parameter. A name isn't enough: a batch may be a dictionary too."""
-        return sum(map(self._is_certain, product.factors)) == 1
+    def is_stored(self, node: Node) -> bool:
+        """Whether it is a version of parameters that a state holds, or that are stored in a format."""
+        return self._is_version(node, lambda leaf: leaf.state is not None or leaf.stored is not None)
+
+    def is_trained(self, node: Node) -> bool:
+        return self._is_version(node, self._trained.__contains__)
 
     def module_of(self, product: Step) -> Path:
         """Attention multiplies what `attn/query` made by what `attn/key` made, so that product belongs to `attn`."""
         return self._modules.get(product, ())
 
-    def _is_certain(self, node: Node) -> bool:
+    def _is_version(self, node: Node, test: Callable[[Leaf], bool]) -> bool:
         leaves = self.leaves(node)
-        return bool(leaves) and node not in self._activations and all(map(_is_known_parameter, leaves))
+        return bool(leaves) and node not in self._activations and all(leaf.path and test(leaf) for leaf in leaves)
 
-    def _likeness(self, node: Node) -> tuple[bool, bool, bool]:
-        return max((self._is_certain(node), leaf.is_parameter, bool(leaf.path)) for leaf in self.leaves(node))
+    def _likeness(self, node: Node) -> tuple[bool, ...]:
+        declared = max((leaf.is_parameter, bool(leaf.path)) for leaf in self.leaves(node))
+        return self.is_stored(node), self.is_trained(node), *declared
 
     def _follow(self, step: Step) -> None:
         mixes_in_activations = self._mixes_in_activations(step)
@@ -106,11 +113,6 @@ class Weights:
                 if step.is_product and len(paths) == 2:
                     modules[step] = shared
         return modules
-
-
-def _is_known_parameter(leaf: Leaf) -> bool:
-    """It was declared one, or has a name that Flax gives to parameters."""
-    return bool(leaf.path) and (leaf.is_parameter or not _FLAX_NAMES.isdisjoint(leaf.path))
 
 
 def _sources_of_version(step: Step, mixes_in_activations: bool) -> list[Node]:

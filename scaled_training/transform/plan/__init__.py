@@ -6,7 +6,7 @@ from ..label import Labels
 from ..program import Program
 from .draft import Draft, Held
 from .results import Export, plan_results
-from .rounding import Rounder
+from .rewriting import Rewriter
 from .saving import Kept, plan_loops, plan_saving
 
 
@@ -29,7 +29,7 @@ def make_plan(labels: Labels, plain_results: bool) -> Plan:
     for node, leaf in zip(labels.program.inputs, labels.arguments, strict=True):
         if leaf.stored:
             draft.held[node] = Held(leaf.stored, leaf.scale_axes)
-    program = Rounder(labels, draft).rewrite(labels.program.pruned())
+    program = Rewriter(labels, draft).rewrite(labels.program.pruned())
     plan_loops(draft)
     program = program.pruned()
     kept = plan_saving(program, draft)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from ..program import Node, Step
 from ..registry import Family, Trait
 from .draft import Draft
-from .steps import Product, Round
+from .steps import Bound, Measure, Norms, Product, Round
 
 _ENTRYWISE = (Family.MOVES, Family.SELECTS, Family.ARITHMETIC, Family.SMOOTH, Family.SENSITIVE, Family.COMPARES)
 
@@ -25,9 +25,19 @@ class Wait(enum.Enum):
     IN_A_STACK = enum.auto()  # a scan copies it there, and out again
 
 
-def cost_of_keeping(node: Node, draft: Draft) -> int:
+def cost_of_keeping(node: Node, is_written: bool, draft: Draft) -> int:
+    """A value that would have stayed inside a kernel has to be written too. That settles a tie."""
     size = node.size * draft.copies[node].dtype.itemsize if node in draft.copies else draft.bytes(node)
-    return max(size, 1)
+    return max(size if is_written else size + size // 4, 1)
+
+
+def find_written(steps: Sequence[Step], draft: Draft) -> set[Node]:
+    """The values that the forward pass writes to memory in any case: what enters or leaves a kernel of its own."""
+    written = set(draft.streams)
+    for step in steps:
+        if not _is_fused(step) and step.family is not Family.REDUCES and not isinstance(step, Measure | Norms | Bound):
+            written.update(step.outputs, step.inputs)
+    return written
 
 
 def find_recomputable(steps: Sequence[Step], draft: Draft, wait: Wait) -> set[Node]:
@@ -37,6 +47,8 @@ def find_recomputable(steps: Sequence[Step], draft: Draft, wait: Wait) -> set[No
     for step in steps:
         if not step.place.is_differentiated or step.origin.has_effects:
             continue
+        if isinstance(step, Round) and step.format.bits == 8 and step.inputs[0] not in draft.weights:
+            continue  # to quantize it again takes a kernel, and saves only a byte for each entry
         if _is_fused(step) and not _finds_a_maximum(step):
             recomputable.update(step.outputs)
         elif isinstance(step, Product) and _is_cheaper_to_multiply(step, wait):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from ...core.formats import Format
 from ..program import Node, Scan, Step
-from .steps import Measure, Purpose, Round
+from .steps import Bound, Formula, Measure, Purpose, Round
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,12 +47,14 @@ class Draft:
       held: the nodes that are not held in their traced type.
       copies: the narrower format that a node may be kept in.
       streams: nodes that cross memory in any case, and are never recomputed.
+      weights: the operands that are a layer's weight, before they are quantized.
       loops: each forward scan, with its backward one.
     """
 
     held: dict[Node, Held] = dataclasses.field(default_factory=dict)
     copies: dict[Node, Format] = dataclasses.field(default_factory=dict)
     streams: set[Node] = dataclasses.field(default_factory=set)
+    weights: set[Node] = dataclasses.field(default_factory=set)
     loops: list[tuple[Scan, Scan]] = dataclasses.field(default_factory=list)
 
     def like(self, node: Node) -> Node:
@@ -69,17 +71,26 @@ class Draft:
         return stack
 
     def rounding(
-        self, node: Node, held: Held, served: Step, purpose: Purpose, result: Node | None = None
+        self,
+        node: Node,
+        held: Held,
+        served: Step,
+        purpose: Purpose,
+        result: Node | None = None,
+        bound: Formula | None = None,
     ) -> list[Step]:
-        """Steps whose last one gives the node as `held`, which has no blocks. Only a measured scale rounds."""
+        """Steps whose last one gives the node as `held`, which has no blocks. Without a bound, it is measured."""
         format, steps = held.format, list[Step]()
         if format.ceiling is not None:
             scale = Node(jax.core.ShapedArray(_scale_shape(node, held.row_axes), jnp.float32))
-            steps.append(serving(served, Measure, [node], [scale], format=format, row_axes=held.row_axes))
+            if bound is None:
+                steps.append(serving(served, Measure, [node], [scale], format=format, row_axes=held.row_axes))
+            else:
+                steps.append(serving(served, Bound, list(bound.nodes), [scale], format=format, formula=bound))
         result = result or Node(node.aval.update(dtype=jnp.dtype(jnp.float32)))
         self.held[result] = held
         inputs = [node, *(step.result for step in steps)]
-        return [*steps, serving(served, Round, inputs, [result], format=format, purpose=purpose)]
+        return [*steps, serving(served, Round, inputs, [result], format=format, purpose=purpose, is_bounded=bool(bound))]
 
     def bytes(self, node: Node) -> int:
         dtype = self.held[node].format.dtype if node in self.held else node.dtype

@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 
-from ...core.formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, INT8, Format
+from ...core.formats import BFLOAT16, FLOAT16, FLOAT32, INT8, Format
+from ...core.hardware import CHIPS, chip_named
 from ...core.policy import Policy
 from ..axes import factor_axes, has_a_vector
 from ..label import Labels, Need, Role
@@ -17,19 +19,21 @@ from .steps import Operand, Product
 
 @dataclasses.dataclass(frozen=True)
 class Remedy:
-    """What a product that has a need gets, unless the user has named its policy.
+    """What a matmul that has a need gets.
 
     Attributes:
       reason: what `st.plan` says.
       least: the format that narrower operands are widened to.
-      follows_activations: whether they take the policy's `activations` instead, which may be finer.
-      wide_result: whether its result is float32.
+      is_essential: whether the matmul is wrong without it. Only an override that names that very layer lifts it then.
+      follows_activations: whether forward operands take the policy's `activations` instead, which may be finer.
+      wide_result: whether the forward result is float32.
       is_exact: whether it must use all of float32's bits.
       applies: whether the remedy is for this product, which may be the one with the need or its backward twin.
     """
 
     reason: str
     least: Format
+    is_essential: bool = False
     follows_activations: bool = False
     wide_result: bool = False
     is_exact: bool = False
@@ -45,11 +49,14 @@ def _has_no_weights(product: Step, role: Role) -> bool:
     return not role.parameter
 
 
+_EXACT: Any = {"is_essential": True, "wide_result": True, "is_exact": True, "applies": _is_forward}
+
 # Which products stay wide. The first remedy that applies is taken, so the widest come first.
 REMEDIES = {
-    Need.REQUEST: Remedy("asks for precision", FLOAT32, wide_result=True),
-    Need.INTEGER: Remedy("becomes an integer", FLOAT32, wide_result=True, is_exact=True, applies=_is_forward),
-    Need.ANGLE: Remedy("feeds a sine", FLOAT32, wide_result=True, is_exact=True, applies=_is_forward),
+    Need.OPTIMIZER: Remedy("follows the gradient", FLOAT32, is_essential=True),
+    Need.REQUEST: Remedy("asks for precision", FLOAT32, is_essential=True),
+    Need.INTEGER: Remedy("becomes an integer", FLOAT32, **_EXACT),
+    Need.ANGLE: Remedy("feeds a sine", FLOAT32, **_EXACT),
     Need.RANKING: Remedy("feeds a ranking", BFLOAT16, follows_activations=True, wide_result=True),
     Need.SOFTMAX: Remedy("feeds a softmax", BFLOAT16),
     Need.PROBABILITIES: Remedy("averages with a softmax", BFLOAT16, applies=_has_no_weights),
@@ -78,13 +85,7 @@ def _width(format: Format) -> tuple[int, int]:
 def _plan_product(step: Step, labels: Labels, role: Role) -> Product:
     policy = role.policy
     remedies = [remedy for need, remedy in REMEDIES.items() if need in role.needs and remedy.applies(step, role)]
-    formats, reason = _formats_by_policy(step, labels, role), role.chosen_by or "policy"
-    if remedies and not role.chosen_by and formats[0].bits < remedies[0].least.bits:
-        widened = policy.activations if remedies[0].follows_activations else remedies[0].least
-        formats, reason = [widened, widened], remedies[0].reason
-    if formats[0] == INT8 and not _has_integer_kernel(step):
-        formats, reason = [BFLOAT16] * 2, "has no int8 form"
-
+    formats, reason = _choose_formats(step, labels, role, remedies)
     lhs, rhs = (
         Operand(
             format,
@@ -93,7 +94,7 @@ def _plan_product(step: Step, labels: Labels, role: Role) -> Product:
         )
         for side, format in enumerate(formats)
     )
-    is_wide = any(remedy.wide_result for remedy in remedies) or _is_written_wide(step, labels, role)
+    is_wide = (_is_forward(step, role) and any(remedy.wide_result for remedy in remedies)) or _is_written_wide(step, labels, role)
     return step.as_a(
         Product,
         parameter=role.parameter,
@@ -102,6 +103,7 @@ def _plan_product(step: Step, labels: Labels, role: Role) -> Product:
         result_format=FLOAT32 if is_wide else _result_format(step, lhs.format, policy),
         reason=reason,
         is_exact=any(remedy.is_exact for remedy in remedies),
+        is_optimizers=Need.OPTIMIZER in role.needs,
         gives_scores=Need.SOFTMAX in role.needs and step not in labels.layers,
         gives_weight_gradient=role.gives_weight_gradient,
         early_operand=_early_operand(step, labels),
@@ -109,6 +111,54 @@ def _plan_product(step: Step, labels: Labels, role: Role) -> Product:
         balances=step.place.is_backward and role.weight is None,
         hadamard_size=policy.hadamard_size if _mixes_terms(step, lhs.format, role) else 0,
     )
+
+
+def _choose_formats(step: Step, labels: Labels, role: Role, remedies: list[Remedy]) -> tuple[list[Format], str]:
+    """The operands' formats, and the reason for them."""
+    formats, reason = _formats_by_policy(step, labels, role), role.chosen_by or "policy"
+    remedy = next((remedy for remedy in remedies if not _is_lifted(remedy, role)), None)
+    if remedy is not None:
+        # The user's choice of a wider policy never gives a matmul less than it had.
+        policy = role.default if _widens(role) else role.policy
+        is_finer = remedy.follows_activations and _is_forward(step, role)
+        widened = policy.activations if is_finer else remedy.least
+        if policy.operands.bits < remedy.least.bits and _width(formats[0]) < _width(widened):
+            return [widened, widened], remedy.reason
+    if formats[0].bits > 8:
+        return formats, reason
+    if formats[0] == INT8 and not _has_integer_kernel(step):
+        return [BFLOAT16] * 2, "has no int8 form"
+    if role.policy.tuned_for is not None and (drawback := _drawback(step, role, formats[0])):
+        return [BFLOAT16] * 2, drawback
+    return formats, reason + _emulation_note(step, formats[0], role.policy)
+
+
+def _widens(role: Role) -> bool:
+    return bool(role.chosen_by) and role.policy.operands.bits > role.default.operands.bits
+
+
+def _is_lifted(remedy: Remedy, role: Role) -> bool:
+    if role.is_named_alone:
+        return True
+    return bool(role.chosen_by) and not (remedy.is_essential or _widens(role))
+
+
+def _drawback(step: Step, role: Role, format: Format) -> str | None:
+    """Why 8 bits would not make the matmul faster, on the chip that `Policy.auto` was given."""
+    chip, (inputs, outputs) = chip_named(role.policy.tuned_for or ""), role.weight_sides
+    if step.has(Trait.CONVOLVES) or not chip.has_kernel(format, step.has(Trait.RAGGED)):
+        return "has no 8-bit kernel"
+    return "is too small to gain" if inputs * outputs < chip.break_even * (inputs + outputs) else None
+
+
+def _emulation_note(step: Step, format: Format, policy: Policy) -> str:
+    """Says where a matmul has the error of 8 bits, but not their speed, although the chip has such units."""
+    if step.has(Trait.CONVOLVES) or (step.has(Trait.RAGGED) and format.block):
+        return "; at bfloat16's speed"
+    slow = [chip.name for chip in CHIPS if chip.multiplies(format) and not chip.has_kernel(format, is_ragged=True)]
+    if step.has(Trait.RAGGED) and slow and policy.tuned_for is None:
+        return f"; at bfloat16's speed on {' and '.join(slow)}"
+    return ""
 
 
 def _has_integer_kernel(step: Step) -> bool:
@@ -127,15 +177,15 @@ def _mixes_terms(step: Step, format: Format, role: Role) -> bool:
 
 def _formats_by_policy(step: Step, labels: Labels, role: Role) -> list[Format]:
     lhs, rhs = (_operand_format(node, labels, role) for node in step.factors)
-    if lhs.dtype == rhs.dtype == E5M2.dtype:  # no accelerator multiplies E5M2 by E5M2
-        rhs = Format(E4M3.dtype, rhs.block_size)
+    if lhs.dtype == rhs.dtype and rhs.grid.partner is not None:
+        rhs = Format(rhs.grid.partner, rhs.block_size)
     return [lhs, rhs]
 
 
 def _operand_format(node: Node, labels: Labels, role: Role) -> Format:
     if node in labels.gradients:
         return role.policy.gradient_operands
-    if node is role.weight and role.policy.weight_operands:
+    if node is role.weight and not role.weight_has_rival and role.policy.weight_operands:
         return role.policy.weight_operands
     return role.policy.operands
 

@@ -1,7 +1,7 @@
 """Which entries of an operand share a scale. In 8 bits it is one row's, so that no example affects another."""
 
 from ...core.formats import Format
-from ..axes import FactorAxes, factor_axes
+from ..axes import FactorAxes, factor_axes, sums_within_groups
 from ..label import Labels, Role
 from ..program import Node, Step
 from ..registry import Trait
@@ -27,6 +27,8 @@ def has_row_scales(product: Product) -> bool:
     """Whether its result has more than one scale. A convolution multiplies true values."""
     if product.has(Trait.CONVOLVES):
         return False
+    if sums_within_groups(product) and any(operand.row_axes is not None for operand in product.operands):
+        return True
     for operand, axes in zip(product.operands, factor_axes(product), strict=True):
         if operand.row_axes is not None and not set(operand.row_axes).issuperset((*axes.batch, *axes.free)):
             return True

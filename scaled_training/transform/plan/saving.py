@@ -7,7 +7,7 @@ import jax
 
 from ...core.formats import Format
 from ..program import Node, Program, Scan, Step
-from .costs import Wait, cost_of_keeping, find_ready_weights, find_recomputable
+from .costs import Wait, cost_of_keeping, find_ready_weights, find_recomputable, find_written
 from .cut import minimum_cut
 from .draft import Draft, Held, serving
 from .steps import Keep, Purpose, Round
@@ -34,18 +34,18 @@ class _Forward:
         self._order = {step: index for index, step in enumerate(steps)}
         self.makers = {node: step for step in steps for node in step.outputs}
         self._own = {*self.makers, *carries}
-        self.kept = self._cut(self._own_among(needed), find_recomputable(steps, draft, wait))
+        self.kept = self._cut(self._own_among(needed), find_recomputable(steps, draft, wait), find_written(steps, draft))
 
     def _own_among(self, nodes: Sequence[Node]) -> list[Node]:
         return [node for node in nodes if node in self._own]
 
-    def _cut(self, needed: list[Node], recomputable: set[Node]) -> set[Node]:
+    def _cut(self, needed: list[Node], recomputable: set[Node], written: set[Node]) -> set[Node]:
         costs, made_from, frontier = {}, {}, list(needed)
         while frontier:
             node = frontier.pop()
             if node in costs:
                 continue
-            costs[node] = cost_of_keeping(node, self._draft)
+            costs[node] = cost_of_keeping(node, node in written, self._draft)
             if node in recomputable:
                 made_from[node] = self._own_among(self.makers[node].inputs)
                 frontier += made_from[node]

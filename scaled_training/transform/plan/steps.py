@@ -1,10 +1,16 @@
 """The types of step in a plan. `emit` has one rule for each."""
 
+from __future__ import annotations
+
 import dataclasses
 import enum
+import functools
+from collections.abc import Callable
+from typing import Any
 
 from ...core.formats import FLOAT32, Format
 from ..program import Node, Step
+from ..registry import Facts, Family, Trait
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +30,7 @@ class Product(Step):
       result_format: the type that it writes. The result's scale is the product of the operands'.
       reason: why it has these formats, in words.
       is_exact: whether a float32 product must use all of float32's bits, as accelerators don't by default.
+      is_optimizers: whether it comes after the gradient, and runs as written.
       gives_scores: whether it multiplies two activations for a softmax, as attention does.
       gives_weight_gradient: whether its result waits for the optimizer.
       early_operand: the one that is likely to be ready long before the other.
@@ -36,6 +43,7 @@ class Product(Step):
     result_format: Format
     reason: str
     is_exact: bool
+    is_optimizers: bool
     gives_scores: bool
     gives_weight_gradient: bool
     early_operand: int
@@ -48,7 +56,7 @@ class Product(Step):
         return self.operands[0].format, self.operands[1].format
 
     @property
-    def is_narrow(self) -> bool:
+    def is_quantized(self) -> bool:
         return self.formats[0] != FLOAT32
 
 
@@ -58,6 +66,37 @@ class Measure(Step):
 
     format: Format
     row_axes: tuple[int, ...] | None
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Norms(Step):
+    """From a tensor and its quantized copy to its L2 norms along `axes`: the largest, for each index of the `kept` axes."""
+
+    format: Format
+    axes: tuple[int, ...]
+    kept: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Formula:
+    """`function(*operands)`, on small arrays."""
+
+    function: Callable[..., Any]
+    operands: tuple[Formula | Node | float, ...]
+
+    @functools.cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        """Those that it reads, each once."""
+        nested = (x.nodes if isinstance(x, Formula) else [x] for x in self.operands)
+        return tuple(dict.fromkeys(x for each in nested for x in each if isinstance(x, Node)))
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Bound(Step):
+    """From its formula's nodes to a scale for each row of a tensor, which it doesn't read."""
+
+    format: Format
+    formula: Formula
 
 
 class Purpose(enum.Enum):
@@ -70,12 +109,37 @@ class Round(Step):
     """From a tensor, and its scale if the format has one, to narrow data.
 
     Attributes:
+      is_bounded: whether its scale comes from a `Bound`, and not from a `Measure`.
       repeats: in a recomputation, what the forward pass rounded. The tensor may then exceed what was measured.
     """
 
     format: Format
     purpose: Purpose
+    is_bounded: bool = False
     repeats: Node | None = None
+
+
+class Cast(Step):
+    """From a matmul's data and scales to the 16-bit array that the user's program has there."""
+
+    @property
+    def facts(self) -> Facts:
+        return Facts(Family.ARITHMETIC, Trait.CASTS, keeps_values_if=lambda params, dtype: False)
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class ZeroUnused(Step):
+    """From a ragged product's factor and its group sizes to the factor with zeros past the last group."""
+
+    axis: int
+
+    @property
+    def facts(self) -> Facts:
+        return Facts(Family.SELECTS)
+
+
+class Widen(Step):
+    """The user's cast from bfloat16 to float32. The data stays as it is, so a scan stacks half the bytes."""
 
 
 class Keep(Step):

@@ -1,66 +1,52 @@
-"""Writes the program out again with every rounding as a step. An operand is rounded once, for all its uses."""
-
-import dataclasses
+"""Writes the program out again, giving each step the type that says how to emit it."""
 
 import jax.numpy as jnp
 
 from ...core.formats import BFLOAT16, FLOAT32
 from ...core.tracing import markers
 from ..label import Labels, Role
-from ..program import Call, Checkpoint, Node, Program, Scan, Step
+from ..program import Call, Node, Program, Scan, Step
 from ..registry import Family, Trait
-from .draft import Draft, Held
+from .draft import Draft, Held, serving
 from .formats import between_products, plan_product
+from .operands import Body, Operands
 from .rows import has_row_scales
-from .steps import Custom, Move, Operand, Product, Purpose, Send, Store, Transfer, WithoutRule
+from .steps import Cast, Custom, Move, Product, Purpose, Send, Store, Transfer, Widen, WithoutRule
 
 
-@dataclasses.dataclass(eq=False)
-class _Page:
-    """A program that is being written, and the step that it has come to."""
-
-    steps: list[Step]
-    current: Step
-    is_open: bool = True
-
-
-class Rounder:
+class Rewriter:
     def __init__(self, labels: Labels, draft: Draft) -> None:
-        self._labels, self._draft = labels, draft
-        self._homes: dict[Node, _Page] = {}  # the program that has each node
-        self._operands: dict[tuple[Node, Held, _Page], Node] = {}
+        self._labels, self._draft, self._operands = labels, draft, Operands(labels, draft)
         self._stacks: dict[Node, tuple[Scan, Node]] = {}  # what a forward scan stacked, and from which node
         self._aliases: dict[Node, Node] = {}  # a backward scan's slices, as the forward body's nodes
         products = [step for step in labels.flow.products if step.result in labels.live]
         self._products = {step.result: plan_product(step, labels) for step in products}
-        narrow = [product.result for product, _ in self._products.values() if product.is_narrow]
-        self._inexact = labels.flow.downstream(narrow)  # what has met no rounding yet keeps all its bits
+        quantized = [product.result for product, _ in self._products.values() if product.is_quantized]
+        self._inexact = labels.flow.downstream(quantized)  # what has met no quantized matmul yet keeps all its bits
 
     def rewrite(self, program: Program) -> Program:
         steps = self._rewrite_steps(program) if program.steps else []
         return Program(list(program.inputs), steps, [self._aliased(node) for node in program.outputs])
 
     def _rewrite_steps(self, program: Program) -> list[Step]:
-        page = _Page([], program.steps[0])
-        self._homes.update(dict.fromkeys(program.inputs, page))
+        body = Body([], program.steps[0])
+        self._operands.declare(body, program.inputs)
         for traced in program.steps:
-            for step in self._plan(traced, page):
-                page.steps.append(step)
-                self._homes.update(dict.fromkeys(step.outputs, page))
-        page.is_open = False
-        return page.steps
+            self._operands.append(body, self._plan(traced, body))
+        body.is_open = False
+        return body.steps
 
     def _aliased(self, node: Node) -> Node:
         return self._aliases.get(node, node)
 
-    def _plan(self, traced: Step, page: _Page) -> list[Step]:
+    def _plan(self, traced: Step, body: Body) -> list[Step]:
         inputs = [self._aliased(node) for node in traced.inputs]
         if traced.is_product:
             product, role = self._products.get(traced.result) or plan_product(traced, self._labels)
-            page.current = product
-            return [self._plan_product(product.replace(inputs=inputs), role, page)]
+            body.current = product
+            return self._plan_product(product.replace(inputs=inputs), role, body)
         (role,) = self._labels.roles(traced)
-        step = page.current = traced.replace(inputs=inputs, parameter=role.parameter, module=role.module)
+        step = body.current = traced.replace(inputs=inputs, parameter=role.parameter, module=role.module)
         if isinstance(step, Call):
             return [self._plan_call(step, role)]
         if self._is_rescale(step):
@@ -88,6 +74,9 @@ class Rounder:
         if step.keeps_values and step.inputs[0] in held and held[step.inputs[0]].can_move:
             held.update(dict.fromkeys(step.outputs, held[step.inputs[0]]))
             return step.as_a(Move)
+        if _widens_bfloat16(step) and step.result in labels.gradients:
+            held[step.result] = Held(BFLOAT16)
+            return step.as_a(Widen)
         if step.origin.primitive is markers.store_p:
             return step.as_a(Store, format=labels.stored.get(step.result))
         if step.family is Family.COLLECTIVES and activations != FLOAT32 and self._can_send_narrow(step, traced):
@@ -103,48 +92,27 @@ class Rounder:
         is_narrow_already = collective.inputs[0] in self._draft.held
         return is_narrow_already or collective.result not in self._labels.demands_on(collective.result).exact
 
-    def _plan_product(self, product: Product, role: Role, page: _Page) -> Product:
-        rounded = [self._operand(*pair, role, page) for pair in zip(product.factors, product.operands, strict=True)]
-        format = product.result_format
-        if product.is_narrow and product.result.has_type(jnp.float32):
+    def _plan_product(self, product: Product, role: Role, body: Body) -> list[Step]:
+        casts, format = [], product.result_format
+        if product.formats[0].bits == 8 and not product.result.has_type(jnp.float32):
+            # The backward pass can then keep what the matmul wrote, where the user's array would be one more copy.
+            written = Node(product.result.aval.update(dtype=jnp.dtype(jnp.float32)))
+            casts = [serving(product, Cast, [written], product.outputs)]
+            product = product.replace(outputs=[written])
+        if role.weight is not None:
+            self._draft.weights.add(self._aliased(role.weight))
+        if product.is_quantized and product.result.has_type(jnp.float32):
             self._draft.held[product.result] = Held(
                 format, is_measured=format.ceiling is None, row_axes=() if has_row_scales(product) else None
             )
             self._allow_copy(product.result, role)
-        return product.replace(inputs=rounded + product.inputs[2:])
-
-    def _operand(self, node: Node, operand: Operand, role: Role, page: _Page) -> Node:
-        if (
-            operand.format.is_integer_rows
-            and self._is_wide_gradient(node)
-            and between_products(role.policy) == BFLOAT16
-        ):
-            # Its two products measure and round it in several passes, so it has to cross memory.
-            return self._rounded(node, Held(BFLOAT16), Purpose.ACTIVATION, page)
-        is_typed_so = operand.format.ceiling is None and node.dtype == operand.format.dtype
-        is_ready = is_typed_so or self._draft.held.get(node) == Held(operand.format)
-        if is_ready or operand.format == FLOAT32 or operand.format.is_rounded_by_product:
-            return node
-        return self._rounded(node, Held(operand.format, row_axes=operand.row_axes), Purpose.OPERAND, page)
-
-    def _is_wide_gradient(self, node: Node) -> bool:
-        return node.is_tensor and node in self._labels.gradients and node not in self._draft.held
-
-    def _rounded(self, node: Node, wanted: Held, purpose: Purpose, page: _Page) -> Node:
-        """Rounded once, in the program that made it, so outside any loop that only reads it."""
-        home = self._homes.get(node, page)
-        if not home.is_open and (node, wanted, home) not in self._operands:
-            home = page
-        if (node, wanted, home) not in self._operands:
-            home.steps += self._draft.rounding(node, wanted, home.current, purpose)
-            self._operands[node, wanted, home] = home.steps[-1].result
-        return self._operands[node, wanted, home]
+        return [self._operands.prepare(product, role, body), *casts]
 
     def _allow_copy(self, node: Node, role: Role) -> None:
         """Lets the backward pass keep the node in fewer bits, if it can bear that."""
         format, held = between_products(role.policy), self._draft.held.get(node, Held(FLOAT32))
         bears_it = node.is_tensor and node in self._inexact and node not in self._labels.demands_on(node).fragile
-        if bears_it and format.bits < held.format.bits:
+        if bears_it and node not in self._labels.recomputed_from and format.bits < held.format.bits:
             self._draft.copies.setdefault(node, format)
 
     def _plan_stream(self, step: Step, role: Role) -> list[Step]:
@@ -164,10 +132,6 @@ class Rounder:
     def _plan_call(self, call: Call, role: Role) -> Call:
         for program in call.programs:
             self._enter(call, program, role)
-        if isinstance(call, Checkpoint) and role.policy.activations != FLOAT32:
-            for node in call.captured():
-                maker = self._labels.flow.maker.get(node)
-                self._allow_copy(self._aliased(node), self._labels.roles(maker)[0] if maker else role)
         if isinstance(call, Scan):
             return self._plan_scan(call)
         return call.replace(programs=[self.rewrite(program) for program in call.programs])
@@ -206,10 +170,14 @@ class Rounder:
         return forward
 
 
+def _widens_bfloat16(step: Step) -> bool:
+    return step.has(Trait.CASTS) and step.inputs[0].has_type(jnp.bfloat16) and step.result.is_tensor
+
+
 def _without_rule(step: Step) -> WithoutRule:
     if step.place.is_strict:
         raise NotImplementedError(
             f"The primitive '{step.name}', used at {step.origin.line()}, has no scaling rule. Add one with "
-            "st.register_rule, or drop strict=True to run it in float32."
+            "st.register_rule, or drop strict=True to run it as written."
         )
     return step.as_a(WithoutRule)
