@@ -14,7 +14,7 @@ from .core.storage import register_state
 from .optim.freezing import freeze
 from .optim.initialize import counter_like
 from .optim.parameters import frozen_paths, store_params
-from .optim.stepping import take_step, wrap_optimizer
+from .optim.stepping import init_optimizer, take_step, wrap_optimizer
 
 
 @register_state
@@ -35,7 +35,7 @@ class BaseTrainState(struct.PyTreeNode):
         tx = freeze(wrap_optimizer(tx, policy, params), frozen)
         params = store_params(params, tx.policy, frozen)
         step = counter_like(params, step)
-        return cls(step=step, params=params, tx=tx, opt_state=tx.init(params), policy=tx.policy, **fields)
+        return cls(step=step, params=params, tx=tx, opt_state=init_optimizer(tx, params), policy=tx.policy, **fields)
 
     @property
     def skipped_steps(self) -> jax.Array:

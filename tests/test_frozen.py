@@ -123,7 +123,7 @@ def test_a_scanned_stack_keeps_its_gains_wide():
     params = jax.jit(model.init)(jax.random.key(0), X, None)["params"]
     state = create(params=params, frozen="*")
     assert [str(x.format) for x in jax.tree.leaves(state.params, lambda x: isinstance(x, st.ScaledArray))] == [
-        "float16", "e4m3", "float16", "float16",
+        "float32", "e4m3", "float32", "float32",
     ]  # fmt: skip
     report = st.report(lambda params: model.apply({"params": params}, X, None)[0], policy="fp8")(state.params)
     assert report.measured_rescales == 1

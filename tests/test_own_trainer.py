@@ -31,7 +31,7 @@ def test_16_bit_weights_keep_their_small_updates(dtype, transform):
     state = jax.jit(lambda state: jax.lax.fori_loop(0, 300, lambda _, state: step(state), state))(state)
     assert state.params["own"].dtype == dtype
     assert np.mean(np.float32(state.params["own"]) - np.float32(start["own"])) == pytest.approx(3e-3, rel=0.06)
-    assert nbytes((state.params, state.opt_state)) / 64**2 == pytest.approx(4.0625, abs=0.004)
+    assert nbytes((state.params, state.opt_state)) / 64**2 == pytest.approx(6, abs=0.004)
 
 
 def test_a_16_bit_update_has_its_parameters_type_and_needs_the_parameters():
@@ -44,11 +44,11 @@ def test_a_16_bit_update_has_its_parameters_type_and_needs_the_parameters():
 
 
 @pytest.mark.parametrize("policy", PRESETS)
-def test_a_spec_that_fits_a_parameter_fits_each_leaf_of_its_moments(policy):
+def test_a_spec_that_fits_a_parameter_fits_each_leaf_of_its_packed_moments(policy):
     shapes = [(), (12,), (40,), (64, 64), (8, 12), (48, 40), (30, 70), (6, 4, 16), (3, 3, 8, 24), (50257, 768)]
     large = [(4096, 4096), (16, 14336, 4096), (4096, 32, 128)]
     params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes + large]
-    adam = jax.eval_shape(st.optim.dynamic_rescale(optax.adam(1), policy).init, params).inner_state[0]
+    adam = jax.eval_shape(st.optim.dynamic_rescale(optax.adam(1), policy, packed=True).init, params).inner_state[0]
     for param, *moments in zip(params, adam.mu, adam.nu, strict=True):
         assert [moment.shape for moment in moments] == [param.shape] * 2
         counts = np.arange(1, 257 if param.shape in large else 9)[:, None]
@@ -69,7 +69,8 @@ def test_a_spec_that_fits_a_parameter_fits_each_leaf_of_its_moments(policy):
     ],
 )
 def test_moments_whose_shards_cut_their_blocks_are_those_of_one_device(policy, shape, axis_type):
-    tx, weights = st.optim.dynamic_rescale(optax.adam(0.1), policy), normal(0, *shape) * 2.0 ** normal(1, shape[0], 1)
+    tx = st.optim.dynamic_rescale(optax.adam(0.1), policy, packed=True)
+    weights = normal(0, *shape) * 2.0 ** normal(1, shape[0], 1)
     mesh = jax.make_mesh((4,), ("x",), (axis_type,))
 
     def step(params, state):
@@ -89,8 +90,8 @@ def test_moments_whose_shards_cut_their_blocks_are_those_of_one_device(policy, s
     assert_same_bits(got, want)
 
 
-def test_moments_are_saved_and_refuse_to_be_read_after_arithmetic():
-    tx, weights = st.optim.dynamic_rescale(optax.adam(0.1), "fp8"), normal(0, 64, 64)
+def test_packed_moments_are_saved_and_refuse_to_be_read_after_arithmetic():
+    tx, weights = st.optim.dynamic_rescale(optax.adam(0.1), "fp8", packed=True), normal(0, 64, 64)
     fresh = tx.init(weights)
     state = jax.jit(tx.update)(weights, fresh)[1]
     assert_same_bits(serialization.from_bytes(fresh, serialization.to_bytes(state)), state)
@@ -111,7 +112,8 @@ def nnx_objects(tx):
     return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
 
 
-def test_nnxs_own_optimizer_trains_as_objects_and_as_a_split_state():
+@pytest.mark.parametrize(("packed", "size"), [(False, 8), (True, 6.0625)])
+def test_nnxs_own_optimizer_trains_as_objects_and_as_a_split_state(packed, size):
     def train(step, state):
         for _ in range(6):
             state, loss = step(state)
@@ -126,7 +128,7 @@ def test_nnxs_own_optimizer_trains_as_objects_and_as_a_split_state():
         graphdef, state = nnx.split(nnx_objects(optax.adamw(0.03)))
         want = train(jax.jit(on_state), state)[1]
 
-        objects = nnx_objects(st.optim.dynamic_rescale(optax.adamw(0.03), "fp8"))
+        objects = nnx_objects(st.optim.dynamic_rescale(optax.adamw(0.03), "fp8", packed))
         graphdef, state = nnx.split(nnx.clone(objects))
         shardings = nnx.get_named_sharding(state, MESH)
         step = jax.jit(st.autoscale(on_state), in_shardings=(shardings,), out_shardings=(shardings, None))
@@ -137,30 +139,34 @@ def test_nnxs_own_optimizer_trains_as_objects_and_as_a_split_state():
         assert train(lambda objects: (objects, step(*objects)), objects)[1] == pytest.approx(loss, rel=1e-3)
     assert loss == pytest.approx(want, rel=0.03)
     assert isinstance(objects[0].kernel.get_value(), jax.Array)
-    assert nbytes(objects) / (32 * 64) == pytest.approx(6.0625, abs=0.01)
+    assert nbytes(objects) / (32 * 64) == pytest.approx(size, abs=0.01)
     assert st.asarray(objects[1].opt_state).inner_state[0].mu["kernel"].shape == (32, 64)
 
 
-def test_nnx_variables_may_stay_around_the_parameters():
+@pytest.mark.parametrize("packed", [False, True])
+def test_nnx_variables_may_stay_around_the_parameters(packed):
     params = nnx.state(nnx.Linear(32, 64, rngs=nnx.Rngs(0)))
-    tx = st.optim.dynamic_rescale(optax.adam(0.1), "fp8")
+    tx = st.optim.dynamic_rescale(optax.adam(0.1), "fp8", packed)
     state = nnx.TrainState.create(None, params=params, tx=tx)
     new = jax.jit(st.autoscale(lambda state: state.apply_gradients(state.params)))(state)
     assert jax.tree.structure(new) == jax.tree.structure(state)
-    assert l2_error(st.asarray(new.opt_state.inner_state[0].mu), jax.tree.map(lambda x: 0.1 * x, params)) < 0.06
+    mu = st.tree.map(np.float32, new.opt_state.inner_state[0].mu)
+    assert l2_error(mu, jax.tree.map(lambda x: 0.1 * x, params)) < (0.06 if packed else 0.004)
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "hold"),
+    ("optimizer", "packed", "hold", "hold_another"),
     [
-        (optax.adam(0.1), jnp.asarray),
-        (optax.rmsprop(0.1, initial_scale=3.0), jnp.asarray),
-        (optax.adam(0.1), st.as_scaled_array),
+        (optax.adam(0.1), False, jnp.asarray, st.as_scaled_array),
+        (optax.rmsprop(0.1, initial_scale=3.0), True, jnp.asarray, st.as_scaled_array),
+        (optax.adam(0.1), False, st.as_scaled_array, jnp.asarray),
     ],
 )
-def test_a_step_may_reset_the_optimizers_state(optimizer, hold):
-    tx, params = st.optim.dynamic_rescale(optimizer, "fp8"), hold(X)
+def test_a_step_may_reset_the_optimizers_state_whatever_was_initialized_last(optimizer, packed, hold, hold_another):
+    tx, params = st.optim.dynamic_rescale(optimizer, "fp8", packed), hold(X)
     fresh = tx.init(params)
+    jax.eval_shape(tx.init, hold_another(X))
+    assert_same_bits(jax.jit(st.autoscale(tx.init))(params), fresh)
 
     def reset(state, params, now):
         return jax.lax.cond(now, lambda: tx.init(2 * params), lambda: state)
@@ -171,7 +177,8 @@ def test_a_step_may_reset_the_optimizers_state(optimizer, hold):
 
 
 def test_a_moment_is_converted_by_its_values():
-    moment = st.optim.dynamic_rescale(optax.rmsprop(0.1, initial_scale=3.0), "fp8").init(X).inner_state[0].nu
+    tx = st.optim.dynamic_rescale(optax.rmsprop(0.1, initial_scale=3.0), "fp8", packed=True)
+    moment = tx.init(X).inner_state[0].nu
     converted = st.as_scaled_array(moment)
     assert converted.data.dtype == jnp.float16
     np.testing.assert_array_equal(converted, np.full(X.shape, 3.0))

@@ -12,8 +12,10 @@ import shutil
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from flax import nnx, serialization
 
@@ -57,10 +59,10 @@ def test_pickles_load(archive):
     assert_same_bits(array, st.as_scaled_array(PARAMS["kernel"], "e4m3", block_size=32))
 
 
-def created(kind, policy, params):
+def created(kind, policy, params, packed=True):
     """What the sample was, before its steps."""
     optimizers = {"trace": optax.trace(np.float32(1)), "muon": optax.contrib.muon(1e-2)}
-    tx = st.optim.dynamic_rescale(optimizers.get(kind, optax.adam(1e-2)), policy)
+    tx = st.optim.dynamic_rescale(optimizers.get(kind, optax.adam(1e-2)), policy, packed)
     if kind == "optax":
         return tx.init(params)
     if kind == "nnx":
@@ -102,23 +104,46 @@ def test_each_form_opens_whole(archive, name):
         has_step = isinstance(target, st.TrainState)  # which the pickle lacks
         assert_same_bits(st.tree.leaves(pickled), list(saved.values())[has_step:])
     if name == "2/optax-fp8":
-        tx = st.optim.dynamic_rescale(optax.adam(1e-2), policy)
+        tx = st.optim.dynamic_rescale(optax.adam(1e-2), policy, packed=True)
         got, want = (jax.jit(tx.update)(GRADS, each)[0] for each in (opened[0], pickled))
         assert_same_bits(got, want)
 
 
-def test_the_state_of_flaxs_nnx_optimizer_opens(archive):
+@pytest.mark.parametrize("policy", ["bf16", "fp16", "fp8", "fp8_compact"])
+def test_orbax_alone_opens_the_third_releases_moments_as_packed_ones(archive, policy):
+    with ocp.StandardCheckpointer() as checkpointer, np.load(archive / f"3/optax-{policy}.npz") as saved:
+        state = checkpointer.restore(archive / f"3/optax-{policy}", created("optax", policy, WIDER))
+        assert_same_bits(st.tree.leaves(state), list(saved.values()))
+
+
+def assert_rounded_to_bfloat16(state, path):
+    with np.load(path) as saved:
+        assert_same_bits(jax.tree.leaves(state), [x.astype(jnp.bfloat16) if x.ndim else x for x in saved.values()])
+
+
+@pytest.mark.parametrize("name", ["1/optax-fp16", "2/optax-fp8", "2/optax-fp8_compact", "3/optax-fp16", "3/optax-fp8"])
+def test_packed_moments_open_as_plain_ones(archive, name):
+    params, tx = WIDER if name.startswith("3") else PARAMS, st.optim.dynamic_rescale(optax.adam(1e-2), "fp8")
+    target = jax.eval_shape(tx.init, params)
+    assert_rounded_to_bfloat16(st.restore(archive / name, target), archive / f"{name}.npz")
+    unconverted = serialization.from_bytes(target, (archive / f"{name}.msgpack").read_bytes())
+    with pytest.raises(ValueError, match=r"packed=True\), or with st\.restore"):
+        jax.eval_shape(tx.update, params, unconverted)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_state_of_flaxs_nnx_optimizer_opens(archive, packed):
     model = nnx.Linear(32, 40, rngs=nnx.Rngs(0))
-    objects = model, nnx.Optimizer(model, st.optim.dynamic_rescale(optax.adam(1e-2), "fp8"), wrt=nnx.Param)
-    nnx.update(objects, st.restore(archive / "3/flax-fp8", nnx.state(objects)))
-    with np.load(archive / "3/flax-fp8.npz") as saved:
-        assert_same_bits(st.tree.leaves(objects[1].opt_state), list(saved.values()))
+    optimizer = nnx.Optimizer(model, st.optim.dynamic_rescale(optax.adam(1e-2), "fp8", packed), wrt=nnx.Param)
+    nnx.update((model, optimizer), st.restore(archive / "3/flax-fp8", nnx.state((model, optimizer))))
+    with np.load(archive / "3/flax-fp8.npz") as saved:  # bfloat16 holds 8-bit values exactly
+        jax.tree.map(np.testing.assert_array_equal, st.tree.leaves(optimizer.opt_state), list(saved.values()))
 
 
 @pytest.mark.parametrize("name", ["state-fp16", "state-fp8_minimal", "optax-fp8"])
 def test_moments_that_must_now_be_wide_keep_their_values(archive, name):
     kind, policy = name.split("-")
-    tx = st.optim.dynamic_rescale(optax.adam(1e-2)._replace(update=None), policy)  # It can't be traced.
+    tx = st.optim.dynamic_rescale(optax.adam(1e-2)._replace(update=None), policy, packed=True)  # It can't be traced.
     create = tx.init if kind == "optax" else lambda params: st.TrainState.create(apply_fn=None, params=params, tx=tx)
     state = serialization.from_bytes(jax.eval_shape(create, PARAMS), (archive / f"2/{name}.msgpack").read_bytes())
     assert getattr(state, "opt_state", state).inner_state[0].nu["kernel"].data.dtype == np.float32

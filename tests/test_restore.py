@@ -32,7 +32,9 @@ def ours(policy, params=PARAMS):
 
 
 def stock(policy=None):
-    return TrainState.create(apply_fn=None, params=PARAMS, tx=st.optim.dynamic_rescale(TX, policy) if policy else TX)
+    return TrainState.create(
+        apply_fn=None, params=PARAMS, tx=st.optim.dynamic_rescale(TX, policy, True) if policy else TX
+    )
 
 
 def stepped(state):

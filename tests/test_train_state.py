@@ -94,9 +94,9 @@ def test_bytes_per_parameter(policy, size):
     params, _ = classification(Transformer(width=128), TOKENS)
     state = jax.eval_shape(lambda: create(policy, params=params))
     held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((state.params, state.opt_state)))
-    assert (
-        size <= held / sum(x.size for x in jax.tree.leaves(params)) <= size + (0.01 if size > 4 else 0.03)
-    )  # vectors stay wide
+    vectors = sum(x.size for x in jax.tree.leaves(params) if x.ndim == 1)  # They and their moments are float32.
+    matrices = sum(x.size for x in jax.tree.leaves(params)) - vectors
+    assert size <= (held - 12 * vectors) / matrices <= size + 0.01
 
 
 def test_creating_a_state_holds_no_float32_moments():
@@ -178,7 +178,7 @@ def test_a_wrapped_optimizer_is_not_wrapped_again():
 def test_the_hints_for_large_tensors_change_no_bit(form, monkeypatch):
     state = create("fp16")
     want, _ = train(lambda *args: form(*args), state, steps=3)
-    monkeypatch.setattr(scheduling, "LARGE", 16)
+    monkeypatch.setattr(scheduling, "LARGE", 32)  # the matrices
     assert "scaled_training_after" in str(jax.make_jaxpr(lambda *args: form(*args))(state, X))
     assert_same_bits(train(lambda *args: form(*args), state, steps=3)[0], want)
 

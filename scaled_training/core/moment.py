@@ -13,7 +13,7 @@ from . import storage
 from .formats import Format
 from .numerics.folding import Fold
 from .policy import Policy
-from .scaled_array import ScaledArray, is_narrow, widened
+from .scaled_array import ScaledArray, is_quantized, widened
 from .xla.mesh import shard_like
 
 POLICY_TAG = "scaled_training_policy"  # in the metadata of a moment's NNX variables, which outlasts `nnx.split`
@@ -118,4 +118,4 @@ def asarray(tree: Any) -> Any:
     def read(x: Any) -> Any:
         return x.like_parameter(x.__jax_array__()) if is_moment(x) else widened(x)
 
-    return jax.tree.map(read, tree, is_leaf=is_narrow)
+    return jax.tree.map(read, tree, is_leaf=is_quantized)

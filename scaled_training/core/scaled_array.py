@@ -236,13 +236,13 @@ def is_scaled(x: Any) -> bool:
     return type(x) is ScaledArray
 
 
-def is_narrow(x: Any) -> bool:
+def is_quantized(x: Any) -> bool:
     """Whether it is a `ScaledArray` of either kind."""
     return isinstance(x, ScaledArray)
 
 
 def widened(x: Any) -> Any:
-    return x.__jax_array__() if is_narrow(x) else x
+    return x.__jax_array__() if is_quantized(x) else x
 
 
 def widened_cheaply(x: Any) -> Any:

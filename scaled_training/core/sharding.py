@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from .scaled_array import ScaledArray, is_narrow, is_scaled
+from .scaled_array import ScaledArray, is_quantized, is_scaled
 from .xla.mesh import shard_count
 
 
@@ -27,13 +27,13 @@ def shardings(tree: Any, array_shardings: Any) -> Any:
     """
 
     def for_subtree(sharding: Any, subtree: Any) -> Any:
-        return jax.tree.map(lambda leaf: leaf_sharding(leaf, sharding), subtree, is_leaf=is_narrow)
+        return jax.tree.map(lambda leaf: leaf_sharding(leaf, sharding), subtree, is_leaf=is_quantized)
 
     return jax.tree.map(for_subtree, array_shardings, tree, is_leaf=is_scaled)
 
 
 def leaf_sharding(leaf: Any, sharding: Any) -> Any:
-    if not is_narrow(leaf):
+    if not is_quantized(leaf):
         return sharding
     if not is_scaled(leaf):  # a `Moment`
         return jax.tree.map(lambda x: fitting(sharding, x.shape), leaf)

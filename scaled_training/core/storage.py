@@ -12,7 +12,7 @@ from flax import nnx
 from .formats import Format
 from .layout import Layout
 from .numerics import noise, rounding, scaling
-from .scaled_array import ScaledArray, is_narrow, is_scaled, widened, widened_cheaply
+from .scaled_array import ScaledArray, is_quantized, is_scaled, widened, widened_cheaply
 from .sharding import leaf_sharding, mesh_sharding
 from .tracing import markers
 from .xla import scheduling
@@ -103,13 +103,6 @@ def after_storing(x: jax.Array, stored: Any) -> jax.Array:
     return scheduling.after(x, stored) if markers.inside_autoscale() and is_float(stored) else x
 
 
-def in_turn(seed: jax.Array, stored: Any) -> jax.Array:
-    """The seed, with a hint to store with it only after an earlier result of `store`, if there is one."""
-    if stored is None:
-        return seed
-    return scheduling.behind(seed, stored.data if is_scaled(stored) else stored)
-
-
 def _select(keep_old: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
     if new.dtype.itemsize > 1:
         return jnp.where(keep_old, old, new)
@@ -133,7 +126,7 @@ def as_scaled_array(tree: Any, dtype: Any = jnp.float16, *, block_size: Any = No
     return jax.tree.map(
         lambda x: convert(x, format) if is_float(x) or isinstance(x, ScaledArray | float) else x,
         tree,
-        is_leaf=is_narrow,
+        is_leaf=is_quantized,
     )
 
 

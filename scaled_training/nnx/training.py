@@ -15,7 +15,7 @@ from ..core.scaled_array import is_scaled
 from ..core.tracing import views
 from ..optim.initialize import counter_like
 from ..optim.parameters import frozen_paths, narrowed, store_params
-from ..optim.stepping import take_step, wrap_optimizer
+from ..optim.stepping import init_optimizer, take_step, wrap_optimizer
 from ..train_state import BaseTrainState
 from .partitioning import as_variables, fit_metadata, is_variable
 from .serialization import serialize_by_path
@@ -104,7 +104,7 @@ class Optimizer(nnx.Pytree):
             fit_metadata(node)
         params = self._params(model)
         self.step = nnx.OptState(counter_like(params))
-        self.opt_state = nnx.data(as_variables(self.tx.init(params), nnx.state(model, wrt)))
+        self.opt_state = nnx.data(as_variables(init_optimizer(self.tx, params), nnx.state(model, wrt)))
 
     @property
     def skipped_steps(self) -> jax.Array:

@@ -14,7 +14,7 @@ import jax
 import optax
 
 from ..core.paths import Path, path_of
-from ..core.scaled_array import is_narrow
+from ..core.scaled_array import is_quantized
 from ..core.storage import is_state
 
 _ORDERS: dict[type, dict[str, int]] = {}
@@ -87,8 +87,8 @@ def map_state(fn: Callable[..., Any], state: Any, *rest: Any) -> Any:
             inner = path_of(keys)
             return fn(Slot(path + inner, _ORDERS[type(node)].get(inner[0]), inner[1:]), leaf, *other_leaves)
 
-        return jax.tree.map_with_path(visit_field, node, *others, is_leaf=is_narrow)
+        return jax.tree.map_with_path(visit_field, node, *others, is_leaf=is_quantized)
 
     return jax.tree.map_with_path(
-        visit, state, *rest, is_leaf=lambda x: type(x) in _ORDERS or is_narrow(x) or is_state(x)
+        visit, state, *rest, is_leaf=lambda x: type(x) in _ORDERS or is_quantized(x) or is_state(x)
     )

@@ -10,7 +10,7 @@ from flax import nnx
 from jax.sharding import NamedSharding
 
 from ..core.paths import path_of
-from ..core.scaled_array import is_narrow
+from ..core.scaled_array import is_quantized
 from ..core.sharding import leaf_sharding
 
 
@@ -20,7 +20,7 @@ def map_with_owners(fn: Callable[[Any, Any], Any], state: Any, params: Any) -> A
     Optax builds its state from copies of the parameter tree, so a leaf has its parameter's shape, and its path ends in
     the parameter's. An NNX parameter is given as its variable.
     """
-    keyed = jax.tree.leaves_with_path(params, is_leaf=lambda x: is_narrow(x) or isinstance(x, nnx.Variable))
+    keyed = jax.tree.leaves_with_path(params, is_leaf=lambda x: is_quantized(x) or isinstance(x, nnx.Variable))
     owners = {(path_of(keys), x.shape): x for keys, x in keyed if hasattr(x, "shape")}
 
     def visit(keys: Any, leaf: Any) -> Any:
@@ -28,7 +28,7 @@ def map_with_owners(fn: Callable[[Any, Any], Any], state: Any, params: Any) -> A
         endings = [(path[start:], leaf.shape) for start in range(len(path) + 1)]
         return fn(leaf, next((owners[ending] for ending in endings if ending in owners), None))
 
-    return jax.tree.map_with_path(visit, state, is_leaf=is_narrow)
+    return jax.tree.map_with_path(visit, state, is_leaf=is_quantized)
 
 
 def shardings_like(state: Any, params: Any, sharding_of: Callable[[Any], Any], mesh: Any) -> Any:

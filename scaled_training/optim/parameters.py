@@ -17,7 +17,7 @@ from ..core.scaled_array import ScaledArray, is_scaled
 from ..core.sharding import replicated_like
 from ..core.storage import has_16_bits
 from ..core.tracing import markers, narrowing
-from .formats import stored_format
+from .formats import parameter_format
 
 
 def frozen_paths(params: Any, patterns: str | Iterable[Any]) -> frozenset[Path]:
@@ -55,11 +55,11 @@ def store_params(
 def _store_param(leaf: Any, path: Path, policy: Policy, frozen: bool, origin: str | None = None) -> Any:
     if not storage.is_float(leaf) and not isinstance(leaf, float):
         return leaf
-    format = stored_format(policy, "frozen" if frozen else "params", path, len(getattr(leaf, "shape", ())))
+    format = parameter_format(policy, path, getattr(leaf, "shape", ()), frozen)
     if frozen and getattr(leaf, "dtype", None) in (E4M3.dtype, E5M2.dtype) and not markers.inside_autoscale():
         leaf = ScaledArray(jnp.asarray(leaf), replicated_like(leaf, jnp.ones((), jnp.float32)))
-    is_narrow_enough = frozen and is_scaled(leaf) and leaf.format.bits <= format.bits
-    stored = leaf if is_narrow_enough else storage.convert(leaf, format)
+    keeps_its_bits = frozen and is_scaled(leaf) and leaf.format.bits <= format.bits < 32
+    stored = leaf if keeps_its_bits else storage.convert(leaf, format)
     if not is_scaled(stored):  # as it looks inside `autoscale`
         return stored
     return storage.held_like(stored, Layout(frozen=frozen, origin=origin, policy=policy))

@@ -12,8 +12,9 @@ from ..core.scaled_array import is_scaled
 from ..core.storage import as_float32
 from ..core.tracing import views
 from ..transform.discovery import policy_of_state
+from .formats import Form
 from .parameters import narrowed
-from .transform import DynamicRescale, dynamic_rescale, store_state
+from .transform import DynamicRescale, dynamic_rescale, requiring, store_state
 from .updates import add_updates
 
 
@@ -35,11 +36,18 @@ def _implied_policy(tx: Any, params: Any) -> Policy:
     return policy_of_state((params, state)) or DEFAULT_POLICY
 
 
+def init_optimizer(tx: optax.GradientTransformation, params: Any) -> Any:
+    """The optimizer's state for stored parameters. Inside `autoscale` they look plain."""
+    with requiring(Form.SCALED):
+        return tx.init(params)
+
+
 def take_step(tx: Any, params: Any, opt_state: Any, grads: Any, step: Any, **extra_args: Any) -> tuple[Any, Any, Any]:
     """Returns the new parameters, the new optimizer state and the updates."""
     stored = jax.tree.map(views.source, params, is_leaf=is_scaled)
-    proposal = tx.propose(grads, opt_state, stored, **extra_args)
+    with requiring(Form.SCALED):
+        proposal = tx.propose(grads, opt_state, stored, **extra_args)
     stored, last_stored = add_updates(stored, proposal.updates, step, proposal.skip)
     params = jax.tree.map(views.view_like, narrowed(stored, tx.policy, tx.frozen), params, is_leaf=is_scaled)
     # The parameters read the old moments. Stored after them, the new ones can overwrite those in place.
-    return params, store_state(opt_state, proposal, after=last_stored), proposal.updates
+    return params, store_state(opt_state, proposal, last_stored), proposal.updates

@@ -31,19 +31,19 @@ def apply_updates(params: Any, updates: Any, *, step: jax.typing.ArrayLike) -> A
 @policy_scope("fp32")
 def add_updates(params: Any, updates: Any, step: jax.typing.ArrayLike, skip: Any) -> tuple[Any, Any]:
     """Returns the new parameters, and the last large one. Large ones take turns, to share one float32 buffer."""
-    seeds, last, last_large = noise.seeds(step, "params"), None, None
+    seeds, last_large = noise.seeds(step, "params"), None
 
     def add(param: Any, update: Any) -> Any:
-        nonlocal last, last_large
+        nonlocal last_large
         if param is None or update is None or (is_scaled(param) and param.frozen):
             return param
         if not storage.is_float(param):
             return optax.apply_updates(param, update)
-        new, seed = widened_cheaply(param) + widened_cheaply(update), storage.in_turn(next(seeds), last)
+        new, seed = widened_cheaply(param) + widened_cheaply(update), next(seeds)
         is_large = param.size > scheduling.LARGE
-        last = storage.store(storage.after_storing(new, last_large) if is_large else new, param, seed, skip)
-        last_large = last if is_large else last_large
-        return last
+        stored = storage.store(storage.after_storing(new, last_large) if is_large else new, param, seed, skip)
+        last_large = stored if is_large else last_large
+        return stored
 
     return jax.tree.map(add, params, updates, is_leaf=lambda x: x is None or is_scaled(x)), last_large
 

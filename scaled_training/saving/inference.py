@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core.formats import Format
 from ..core.numerics.blocks import block_counts
-from ..core.scaled_array import is_narrow
+from ..core.scaled_array import is_quantized
 from ..optim.moments import second_moment_fields
 
 _PRESET_BLOCKS = ((32,), (16,), (128,), (16, 16), (128, 128))
@@ -17,7 +17,7 @@ _PRESET_BLOCKS = ((32,), (16,), (128,), (16, 16), (128, 128))
 
 def inferred_format(parts: Mapping[str, Any], path: Sequence[str], target: Any) -> Format:
     """Where the parts' types and shapes don't tell, it is taken to be as the target is, or else as presets are."""
-    like = target.format if is_narrow(target) else None
+    like = target.format if is_quantized(target) else None
     is_second_moment = _is_second_moment(path)
     if parts["data"].dtype != np.uint8:
         dtype = parts["data"].dtype

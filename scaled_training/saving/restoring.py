@@ -12,7 +12,7 @@ import numpy as np
 from ..core import storage
 from ..core.guard import is_key
 from ..core.moment import is_moment
-from ..core.scaled_array import is_narrow, is_scaled
+from ..core.scaled_array import is_quantized, is_scaled
 from ..core.sharding import fitting
 from .orbax_tensors import Checkpoint, Saved, names_of
 
@@ -32,7 +32,7 @@ def restore(path: str | os.PathLike[str], target: Any) -> Any:
         checkpoint, which may hold others too.
     """
     checkpoint = Checkpoint(path)
-    keyed, treedef = jax.tree.flatten_with_path(target, is_leaf=is_narrow)
+    keyed, treedef = jax.tree.flatten_with_path(target, is_leaf=is_quantized)
     paths = [tuple(jax.tree_util.keystr((key,), simple=True) for key in keys) for keys, _ in keyed]
     leaves = dict(zip(names_of(paths), (leaf for _, leaf in keyed), strict=True))
     tensors = {name: leaf for name, leaf in leaves.items() if hasattr(leaf, "dtype") or isinstance(leaf, int | float)}
@@ -50,14 +50,14 @@ def restore(path: str | os.PathLike[str], target: Any) -> Any:
 
 
 def _is_alike(saved: Saved, target: Any) -> bool:
-    if is_narrow(target):
+    if is_quantized(target):
         return saved.format == target.format
     return saved.format is None and getattr(target, "dtype", saved.dtype) == saved.dtype
 
 
 def _sharding(target: Any) -> Any:
     """Where a tensor's data is to go. None leaves that to the first computation that reads it, as for a new array."""
-    data = jax.tree.leaves(target.data)[0] if is_narrow(target) else target
+    data = jax.tree.leaves(target.data)[0] if is_quantized(target) else target
     sharding = getattr(data, "sharding", None) if getattr(data, "committed", True) else None
     if isinstance(sharding, jax.NamedSharding) and isinstance(sharding.mesh, jax.sharding.AbstractMesh):
         mesh = jax.sharding.get_mesh()  # `eval_shape` knows the mesh's axes, but not its devices

@@ -22,10 +22,11 @@ def _restore_scaled(target: ScaledArray, state: Any) -> ScaledArray:
             f"The saved value at {serialization.current_path()} is a plain array, and the target is a ScaledArray. "
             "Restore into st.asarray(target), then convert."
         )
-    if set(state) != set(target.parts()) or np.shape(state["scale"]) != np.shape(target.raw_scale):
-        raise _another_policy(target, state)
-    if state["data"].dtype == target.data.dtype:
+    is_alike = set(state) == set(target.parts()) and np.shape(state["scale"]) == np.shape(target.raw_scale)
+    if is_alike and state["data"].dtype == target.data.dtype:
         return ScaledArray.of(target.layout, **state)
+    if not is_alike and target.format.dtype != jnp.float32:
+        raise _another_policy(target, state)
     return storage.held_like(storage.in_format(_saved(target, state), target.format), target.layout)
 
 

@@ -13,6 +13,7 @@ from ..core.layout import PLAIN, Layout
 from ..core.paths import Path, path_of
 from ..core.scaled_array import checked, is_scaled
 from ..core.storage import is_array, is_state
+from ..core.tracing import views
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +63,17 @@ class Arguments:
             jax.typeof(x.data).update(shape=x.shape, dtype=float32) if is_scaled(x) else jax.typeof(x)
             for x in self.arrays
         ]
+
+    @property
+    def trains_scaled(self) -> bool:
+        """Whether the parameters that are trained are `ScaledArray`s. An optimizer's state among the leaves tells."""
+        telling = [leaf for leaf in self.leaves if leaf.is_optimizer_state] or self.leaves
+        return any(leaf.stored and not leaf.layout.frozen for leaf in telling)
+
+    def shown(self, arrays: Sequence[Any], types: Sequence[str | None]) -> Any:
+        """`rebuild` for the tracers that stand for the arguments. Each is cast to its type, if it has one."""
+        layouts = [leaf.layout if leaf.stored else None for leaf in self.leaves]
+        return self.rebuild(list(map(views.view, arrays, types, layouts)))
 
     def rebuild(self, arrays: Sequence[Any]) -> Any:
         remaining = iter(arrays)

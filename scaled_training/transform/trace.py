@@ -50,14 +50,13 @@ def _trace(fn: Callable[..., Any], arguments: Arguments, types: Sequence[str | N
 
     @functools.wraps(fn, updated=())
     def flat(*arrays: Any) -> list[Any]:
-        frozen = [leaf.layout.frozen for leaf in arguments.leaves]
-        args, kwargs = arguments.rebuild(list(map(views.view, arrays, types, frozen)))
+        args, kwargs = arguments.shown(arrays, types)
         results.append(Results(fn(*args, **kwargs)))
         return list(map(views.source, results[0].arrays))
 
     del flat.__wrapped__  # JAX would name the flat arguments after `fn`'s
     # JAX writes the process-wide precision into every matmul, where it would read as a request.
-    with markers.tracing_for_autoscale(), jax.default_matmul_precision(None), views.tracking():
+    with markers.tracing_for_autoscale(), jax.default_matmul_precision(None), views.tracking(arguments.trains_scaled):
         jaxpr = jax.make_jaxpr(flat)(*arguments.avals())
     reader = _Reader()
     program = reader.program(jaxpr, Place())

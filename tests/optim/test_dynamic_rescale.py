@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import scaled_training as st
-from support import E4M3, E5M2, assert_same_bits, l2_error, normal, scaled, values
+from support import E5M2, assert_same_bits, l2_error, normal, scaled, values
 
 PARAMS = values(scaled({"kernel": normal(0, 8, 32), "bias": normal(1, 32)}))
 GRADS = {name: x + normal(2, 12, *x.shape) for name, x in PARAMS.items()}
@@ -31,10 +31,6 @@ def train_plain(tx, params=PARAMS, **extra_args):
 
 def moved(params):
     return jax.tree.map(np.subtract, values(params), PARAMS)
-
-
-def scaled_leaves(tree):
-    return [x for x in jax.tree.leaves(tree, lambda x: isinstance(x, st.ScaledArray)) if isinstance(x, st.ScaledArray)]
 
 
 # Each takes a function that wraps the optimizer inside it.
@@ -62,7 +58,8 @@ def test_it_combines_with_the_rest_of_optax(name, position):
     tx, start = (wrap(plain), scaled(PARAMS)) if position == "around" else (COMBINATIONS[name](wrap), PARAMS)
     params, state = train(tx, start, st.optim.apply_updates, **extra_args)
     assert 1e-4 < l2_error(moved(params), moved(train_plain(plain, **extra_args)[0])) < 0.1
-    assert {x.data.dtype for x in scaled_leaves(state)} == {np.dtype(E4M3), np.dtype(E5M2)}
+    types = {x.dtype.name for x in jax.tree.leaves(state) if x.ndim == 2}
+    assert types >= ({"float8_e4m3fn", "float8_e5m2"} if position == "around" else {"bfloat16"})
 
 
 @pytest.mark.parametrize(
@@ -76,7 +73,7 @@ def test_it_combines_with_the_rest_of_optax(name, position):
 )
 def test_accumulators_and_copies_of_the_parameters_are_not_degraded(tx):
     _, state = train(st.optim.dynamic_rescale(tx, "fp8"), PARAMS, st.optim.apply_updates)
-    assert not scaled_leaves(state)
+    assert all(x.dtype.itemsize == 4 for x in jax.tree.leaves(state) if x.ndim)
     jax.tree.map(lambda *both: np.testing.assert_allclose(*both, atol=2e-6), state.inner_state, train_plain(tx)[1])
 
 
@@ -118,7 +115,8 @@ def test_leafwise_updates_of_scaled_parameters_fail_loudly(update):
 
 def test_a_moments_own_dtype_is_kept():
     tx = optax.apply_if_finite(optax.adam(0.1, mu_dtype=jnp.bfloat16), 3)
-    adam = train(st.optim.dynamic_rescale(tx, "fp8"), PARAMS, st.optim.apply_updates)[1].inner_state.inner_state[0]
+    state = train(st.optim.dynamic_rescale(tx, "fp8", packed=True), PARAMS, st.optim.apply_updates)[1]
+    adam = state.inner_state.inner_state[0]
     assert (adam.mu["bias"].dtype, adam.nu["bias"].data.dtype) == (jnp.bfloat16, E5M2)
 
 
@@ -134,9 +132,9 @@ def test_users_can_name_their_own_moments():
         tx = optax.GradientTransformation(lambda params: State(params * 0, params * 0), update)
         return jax.eval_shape(st.optim.dynamic_rescale(tx, "fp8").init, PARAMS["bias"]).inner_state
 
-    assert not scaled_leaves(initial_state())
+    assert initial_state().velocity.dtype == jnp.float32
     st.optim.register_moments(State, first=["velocity"])
     state = initial_state()
-    assert (state.velocity.data.dtype, state.total.dtype) == (E4M3, jnp.float32)
+    assert (state.velocity.dtype, state.total.dtype) == (jnp.bfloat16, jnp.float32)
     with pytest.raises(ValueError, match="Its fields are: velocity, total"):
         st.optim.register_moments(State, second=["speed"])

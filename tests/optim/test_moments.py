@@ -10,8 +10,8 @@ import scaled_training as st
 from support import assert_same_bits, normal
 
 
-def updates(tx, grads, policy=None):
-    tx, weights = tx if policy is None else st.optim.dynamic_rescale(tx, policy), jnp.ones(grads.shape[1:])
+def updates(tx, grads, policy=None, packed=True):
+    tx, weights = tx if policy is None else st.optim.dynamic_rescale(tx, policy, packed), jnp.ones(grads.shape[1:])
 
     def step(state, grad):
         return tx.update(grad, state, weights)[::-1]
@@ -20,8 +20,8 @@ def updates(tx, grads, policy=None):
 
 
 def test_adam_moves_every_weight_of_a_gradient_that_spans_eight_decades():
-    state = st.TrainState.create(apply_fn=None, params=jnp.zeros(5), tx=optax.adam(1e-3), policy="fp16")
-    grads = np.float32([1e6, 10, 1, 0.1, 0.01])
+    state = st.TrainState.create(apply_fn=None, params=jnp.zeros((2, 5)), tx=optax.adam(1e-3), policy="fp16")
+    grads = np.float32([[1e6, 10, 1, 0.1, 0.01]] * 2)
     state = jax.jit(lambda s: jax.lax.fori_loop(0, 1000, lambda _, s: s.apply_gradients(grads=grads), s))(state)
     np.testing.assert_allclose(state.params, -1, rtol=0.02)
 
@@ -55,10 +55,11 @@ def test_rounding_noise_does_not_change_the_steps_length(tx):
     grads = normal(0, 5000, 8, 64)
     grads[:200] *= 30
 
-    def lengths(policy):
-        return np.sqrt(np.mean(updates(tx, grads, policy).reshape(10, -1) ** 2, axis=1))
+    def lengths(policy, packed=True):
+        return np.sqrt(np.mean(updates(tx, grads, policy, packed).reshape(10, -1) ** 2, axis=1))
 
     want = lengths(None)
+    np.testing.assert_allclose(lengths("fp8", packed=False), want, rtol=0.01)
     np.testing.assert_allclose(lengths("fp8"), want, rtol=0.1)
     np.testing.assert_allclose(lengths("fp8_compact"), want, rtol=0.2)
 
@@ -80,13 +81,27 @@ NEEDS_AN_ARGUMENT = optax.GradientTransformationExtraArgs(
         (optax.chain(optax.adam(1.0), optax.scale_by_zoom_linesearch(2)), [8, 8]),
         (optax.chain(optax.adamax(1.0), NEEDS_AN_ARGUMENT), [32, 32]),
         (optax.adabelief(1.0), [16, 8]),
-        (optax.trace(1.0), [32]),
+        (optax.contrib.muon(1.0), [16]),
+        (optax.MultiSteps(optax.inject_hyperparams(optax.sgd)(1.0, momentum=0.9), 2), [8]),
+        (optax.inject_hyperparams(optax.adam)(1.0, b1=optax.linear_schedule(0.8, 1, 9)), [8, 8]),
+        (optax.trace(jnp.float32(0.9), nesterov=True), [8]),
+        *((optax.trace(decay), [32]) for decay in (1.0, jnp.float32(1), np.float32(-1), 1.01, jnp.ones((4, 4)))),
+        (optax.MultiSteps(optax.trace(1.0), 2), [32]),
+        (optax.inject_hyperparams(optax.trace)(1.0), [32]),
+        (optax.inject_hyperparams(optax.trace)(optax.linear_schedule(0.9, 1, 9)), [32]),
     ],
 )
-def test_only_decaying_averages_are_narrowed(tx, bits):
-    state = jax.eval_shape(st.optim.dynamic_rescale(tx, "fp8").init, jnp.ones((4, 4)))
+def test_only_what_is_known_to_decay_is_quantized(tx, bits):
+    state = jax.eval_shape(lambda: st.optim.dynamic_rescale(tx, "fp8").init(st.as_scaled_array(jnp.ones((4, 4)))))
     leaves = jax.tree.leaves(state, lambda x: isinstance(x, st.ScaledArray))
     assert [x.format.bits for x in leaves if isinstance(x, st.ScaledArray)] == bits
+
+
+@pytest.mark.parametrize("tx", [optax.trace(jnp.float32(1)), optax.inject_hyperparams(optax.trace)(1.0)])
+def test_a_sum_is_exact(tx):
+    grads = normal(0, 100, 4, 8)
+    for packed in (False, True):
+        np.testing.assert_array_equal(updates(tx, grads, "fp8", packed), updates(tx, grads))
 
 
 @pytest.mark.parametrize("transform", [jax.jit, lambda fn: jax.jit(st.autoscale(fn))])

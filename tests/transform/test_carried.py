@@ -162,7 +162,7 @@ def test_two_optimizers_keep_their_own_formats(wrap, order):
 def test_a_new_optimizer_state_keeps_its_own_format():
     narrow, wide = (st.optim.dynamic_rescale(optax.adam(0.1), policy) for policy in ("fp8", "fp32"))
     _, new = jax.eval_shape(st.autoscale(lambda state: (state, wide.init(ONES))), narrow.init(ONES))
-    assert new.inner_state[0].mu["w"].data.dtype == jnp.float32
+    assert new.inner_state[0].mu["w"].dtype == jnp.float32
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ Runs repeat exactly and don't depend on sharding, and the hash fuses into its co
 
 from __future__ import annotations
 
+import itertools
 import zlib
 from collections.abc import Iterator
 
@@ -17,7 +18,7 @@ from ..xla.scheduling import barrier, pinned
 
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)
 _STEP_STRIDE = np.uint32(0x632BE5AB)
-_TENSOR_STRIDE = np.uint32(0x2545F491)
+_TENSOR_STRIDE = 0x2545F491
 
 
 def _mix(x: jax.Array) -> jax.Array:
@@ -38,12 +39,12 @@ def leaf_salt(name: str) -> np.uint32:
 def seeds(step: jax.typing.ArrayLike, name: str) -> Iterator[jax.Array]:
     """A seed for each tensor of a named tree, in turn.
 
-    Each is made from the one before. With no constant of its own, one compiled kernel serves all tensors of a shape.
+    Each tensor's own number reaches its kernel as an operand. So one compiled kernel serves all tensors of a shape.
     """
     seed = step_seed(step) + leaf_salt(name)
-    while True:
-        (seed,) = barrier([pinned(seed + _TENSOR_STRIDE)])
-        yield seed
+    for index in itertools.count(1):
+        (offset,) = barrier([np.uint32(index * _TENSOR_STRIDE % 2**32)])
+        yield pinned(seed + offset)
 
 
 def content_noise(x: jax.Array, context: jax.Array) -> jax.Array:
