@@ -241,10 +241,10 @@ def restore(path: Path, manifest: Mapping[str, Any], like: Mapping[str, PyTree])
     """The saved trees that `like` has a tree of `ShapeDtypeStruct`s for, with those shardings."""
 
     def types(entries: Mapping[str, Any]) -> dict[str, str]:
-        # A ScaledArray checks the type of its own data: it takes a narrower one if that widens exactly.
+        # A ScaledArray checks its own type and scale: it takes others if their values fit it exactly.
         texts = {name: " * ".join(entry["arrays"].values()) for name, entry in entries.items()}
-        texts = {name: text.replace("float8_e8m0fnu", "uint8") for name, text in texts.items()}  # the same bytes
-        return {name: re.sub(r"^\w+(?=.*\*)", "", texts[name]) for name in texts if entries[name]["path"][0] in like}
+        texts = {name: re.sub(r"^\w+(.*?) \*.*", r"\1 scaled", text) for name, text in texts.items()}
+        return {name: text for name, text in texts.items() if entries[name]["path"][0] in like}
 
     problem = f"The checkpoint {path} does not fit this run's state"
     _check_same(types(manifest["tensors"]), types(_describe(like)), problem)
