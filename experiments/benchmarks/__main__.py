@@ -15,7 +15,7 @@ import scaled_training as st
 from . import check, measure, tables
 from .compiled import measure as compiled_measure
 from .compiled.cards import CARDS, Card, absent_mesh
-from .contenders import CONTENDERS, MIXED_PRECISION, NARROW_PRESETS, USUAL_CONTENDERS
+from .contenders import CONTENDERS, MIXED_PRECISION, NARROW_PRESETS, POLICIES, USUAL_CONTENDERS
 from .workloads import COMPILED_WORKLOADS, workloads
 
 _COLUMNS = {
@@ -69,9 +69,9 @@ def _parser() -> argparse.ArgumentParser:
 def _validate(args: argparse.Namespace) -> None:
     available = COMPILED_WORKLOADS if args.card else workloads("cpu")
     if args.check and args.models:
-        raise ValueError("--check has a model of its own, and takes no --models")
-    if args.check and args.contenders and not set(args.contenders) & set(st.Policy.presets()):
-        raise ValueError(f"--check needs a preset among its --contenders: {', '.join(st.Policy.presets())}")
+        raise ValueError("--check has models of its own, and takes no --models")
+    if args.check and args.contenders and not set(args.contenders) & set(POLICIES):
+        raise ValueError(f"--check needs a preset among its --contenders: {', '.join(POLICIES)}")
     if unknown := [name for name in args.models or () if name not in available]:
         raise ValueError(f"--models: {unknown[0]!r} is none of {', '.join(available)}. A card has models of its own.")
     if args.rounds < 1:
@@ -132,12 +132,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(str(error))
 
     if args.check:
-        contenders = args.contenders or ("flax-fp8", *st.Policy.presets())
+        contenders = args.contenders or ("flax-fp8", *POLICIES)
         return 0 if check.run(list(dict.fromkeys(contenders)), args.json or _DEFAULT_JSON) else 1
     if args.fine_tune:
         _print_fine_tuning(args.card, args.fine_tune, args.contenders or (MIXED_PRECISION, "fp8"))
     elif args.card:
-        contenders = args.contenders or ("flax-fp8", "qwix-fp8", *NARROW_PRESETS)
+        contenders = args.contenders or ("flax-fp8", "qwix-fp8", "auto", *NARROW_PRESETS)
         _print_compiled(args.card, args.models, contenders, args.kernels)
     else:
         _print_timed(args.models, args.contenders or USUAL_CONTENDERS, args.rounds)

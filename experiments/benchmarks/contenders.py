@@ -20,15 +20,11 @@ Step = Callable[[Any, Any], tuple[Any, jax.Array]]
 OPTIMIZER = optax.adamw(1e-3)
 
 
-def _loss(logits: Any, labels: jax.Array) -> jax.Array:
-    return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), labels).mean()
-
-
-def _variables(model: Model, inputs: jax.Array) -> Any:
+def _variables(model: Model, inputs: Any) -> Any:
     return jax.jit(model.init)(jax.random.key(0), inputs)
 
 
-def _plain(model: Any, inputs: jax.Array) -> tuple[Any, Step]:
+def _plain(model: Any, inputs: Any) -> tuple[Any, Step]:
     variables = _variables(model, inputs)
     # Flax's FP8 layers keep their scales in a second collection, which its TrainState looks for in `params`.
     is_nested = len(variables) > 1
@@ -36,7 +32,7 @@ def _plain(model: Any, inputs: jax.Array) -> tuple[Any, Step]:
 
     def step(state: Any, batch: Any) -> tuple[Any, jax.Array]:
         def loss(params: Any) -> jax.Array:
-            return _loss(model.apply(params if is_nested else {"params": params}, batch[0]), batch[1])
+            return model.loss(model.apply(params if is_nested else {"params": params}, batch[0]), batch[1])
 
         value, grads = jax.value_and_grad(loss)(state.params)
         return state.apply_gradients(grads=grads), value
@@ -44,15 +40,15 @@ def _plain(model: Any, inputs: jax.Array) -> tuple[Any, Step]:
     return train_state.TrainState.create(apply_fn=model.apply, params=params, tx=OPTIMIZER), step
 
 
-def _flax_bfloat16(model: Model, inputs: jax.Array) -> tuple[Any, Step]:
+def _flax_bfloat16(model: Model, inputs: Any) -> tuple[Any, Step]:
     return _plain(model.clone(dtype=jnp.bfloat16), inputs)
 
 
-def _flax_fp8(model: Model, inputs: jax.Array) -> tuple[Any, Step]:
+def _flax_fp8(model: Model, inputs: Any) -> tuple[Any, Step]:
     return _plain(model.clone(dtype=jnp.bfloat16, dot_general_cls=nn.Fp8DirectDotGeneralOp), inputs)
 
 
-def _qwix_fp8(model: Model, inputs: jax.Array) -> tuple[Any, Step]:
+def _qwix_fp8(model: Model, inputs: Any) -> tuple[Any, Step]:
     try:
         import qwix
     except ImportError as error:
@@ -61,12 +57,14 @@ def _qwix_fp8(model: Model, inputs: jax.Array) -> tuple[Any, Step]:
     return _plain(qwix.quantize_model(model.clone(dtype=jnp.bfloat16), qwix.QtProvider([rule])), inputs)
 
 
-def _flax_float16(model: Model, inputs: jax.Array) -> tuple[Any, Step]:
+def _flax_float16(model: Model, inputs: Any) -> tuple[Any, Step]:
     model = model.clone(dtype=jnp.float16)
 
     def step(pair: Any, batch: Any) -> tuple[Any, jax.Array]:
         state, scaler = pair
-        differentiate = scaler.value_and_grad(lambda params: _loss(model.apply({"params": params}, batch[0]), batch[1]))
+        differentiate = scaler.value_and_grad(
+            lambda params: model.loss(model.apply({"params": params}, batch[0]), batch[1])
+        )
         scaler, is_finite, value, grads = differentiate(state.params)
         kept = jax.tree.map(functools.partial(jnp.where, is_finite), state.apply_gradients(grads=grads), state)
         return (kept, scaler), value
@@ -75,10 +73,10 @@ def _flax_float16(model: Model, inputs: jax.Array) -> tuple[Any, Step]:
     return (_plain(model, inputs)[0], scaler), step
 
 
-def _ours(policy: str, model: Model, inputs: jax.Array) -> tuple[Any, Step]:
+def ours(policy: st.Policy | str, model: Model, inputs: Any) -> tuple[Any, Step]:
     def step(state: Any, batch: Any) -> tuple[Any, jax.Array]:
         def loss(params: Any) -> jax.Array:
-            return _loss(model.apply({"params": params}, batch[0]), batch[1])
+            return model.loss(model.apply({"params": params}, batch[0]), batch[1])
 
         value, grads = st.value_and_grad(loss, policy=state.policy)(state.params)
         return state.apply_gradients(grads=grads), value
@@ -92,14 +90,15 @@ def failure(name: str, error: Exception) -> dict[str, Any]:
     return {"contender": name, "error": f"{type(error).__name__}: {error}".splitlines()[0]}
 
 
+POLICIES = ("auto", *st.Policy.presets())
 BASELINE, MIXED_PRECISION = "float32", "flax-bfloat16"
-CONTENDERS: dict[str, Callable[[Model, jax.Array], tuple[Any, Step]]] = {
+CONTENDERS: dict[str, Callable[[Model, Any], tuple[Any, Step]]] = {
     BASELINE: _plain,
     MIXED_PRECISION: _flax_bfloat16,
     "flax-float16": _flax_float16,
     "flax-fp8": _flax_fp8,
     "qwix-fp8": _qwix_fp8,
-    **{policy: functools.partial(_ours, policy) for policy in st.Policy.presets()},
+    **{policy: functools.partial(ours, policy) for policy in POLICIES},
 }
 NARROW_PRESETS = tuple(name for name in st.Policy.presets() if st.Policy.of(name).operands.bits < 32)
-USUAL_CONTENDERS = (MIXED_PRECISION, "flax-float16", "flax-fp8", "qwix-fp8", *NARROW_PRESETS)
+USUAL_CONTENDERS = (MIXED_PRECISION, "flax-float16", "flax-fp8", "qwix-fp8", "auto", *NARROW_PRESETS)

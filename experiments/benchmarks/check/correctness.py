@@ -12,12 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 import scaled_training as st
+from scaled_training.core.hardware import chip_of
 
 from ..compiled.hlo import read_entry
 from ..compiled.roofline import kernels
-from ..contenders import BASELINE, CONTENDERS
+from ..contenders import BASELINE, CONTENDERS, ours
 from ..models import MLP
 
+LONG_SUM, WHOLE_RESULT = 1 << 14, 2048
 _NARROW_DOT = re.compile(r"dot_general.*: \(tensor<\S*x(?:i8|f8\w+)>, tensor<\S*x(?:i8|f8\w+)>\)")
 
 
@@ -111,24 +113,18 @@ def long_sums_are_whole(policy: st.Policy) -> Result:
         # A Hadamard transform leaves a row's entries far below 127, so overflow takes more than 2^31 / 127^2 terms.
         a, limit = np.ones((2, 1 << 23), np.float32), 0.05
         b = a.T
+        error = _error(_matmul(policy, a, b), a.astype(np.float64) @ b)
     else:
-        values = np.random.default_rng(0).choice(
-            np.array([1, 1.5], np.float32), (2, 128, 1 << 14)
-        )  # every format holds these
-        a, b, limit = values[0], values[1].T, 1e-3
-    error = _error(_matmul(policy, a, b), a.astype(np.float64) @ b)
+        # Every format holds these values. One row is repeated, so that NumPy has few sums to make.
+        row, b = (np.random.default_rng(0).choice(np.float32([1, 1.5]), shape) for shape in _long_sum_shapes())
+        got, limit = _matmul(policy, np.broadcast_to(row, b.shape[::-1]), b), 1e-3
+        error = _error(got, np.broadcast_to(row.astype(np.float64) @ b, got.shape))
     return Result(error < limit, f"sums of {len(b):,} terms are off by {error:.2g}; the limit is {limit}")
 
 
-def _has_units_for(device: Any, format: st.Format) -> bool:
-    if device.platform == "cpu":
-        return _is_integer(format)
-    if device.platform == "tpu":
-        return _is_integer(format) or (not format.block and "7" in device.device_kind)
-    if not device.device_kind.startswith(("NVIDIA", "Tesla")):
-        return False
-    oldest_for_floats = 10.0 if format.block else 8.9
-    return float(device.compute_capability) >= (7.5 if _is_integer(format) else oldest_for_floats)
+def _long_sum_shapes() -> tuple[tuple[int, ...], ...]:
+    """Of a row, and of the matrix that it meets. On an accelerator, XLA splits the sums of a smaller result."""
+    return (LONG_SUM,), (LONG_SUM, 128 if jax.default_backend() == "cpu" else WHOLE_RESULT)
 
 
 def gemms_are_narrow(policy: st.Policy) -> Result:
@@ -136,7 +132,7 @@ def gemms_are_narrow(policy: st.Policy) -> Result:
     device = jax.local_devices()[0]
     if policy.operands.bits > 8:
         return Result(None, "the operands have more than 8 bits")
-    if not _has_units_for(device, policy.operands):
+    if not chip_of(device).multiplies(policy.operands):
         return Result(None, f"this device has no unit for {policy.operands}")
     x = jax.ShapeDtypeStruct((2048, 2048), jnp.float32)
     lowered = _three_products(policy).lower(x, x, x)
@@ -160,11 +156,12 @@ def rows_are_independent(policy: st.Policy) -> Result:
 
 
 @functools.cache
-def _losses(contender: str) -> tuple[float, float]:
+def _losses(policy: st.Policy | None) -> tuple[float, float]:
     """The first and the last loss of a classifier that learns a random linear rule, from new examples at each step."""
     inputs = _normal(0, 200, 128, 32)
     labels = np.argmax(inputs @ _normal(1, 32, 10), -1).astype(np.int32)
-    state, step = CONTENDERS[contender](MLP(width=128), jnp.asarray(inputs[0]))
+    contender = CONTENDERS[BASELINE] if policy is None else functools.partial(ours, policy)
+    state, step = contender(MLP(width=128), jnp.asarray(inputs[0]))
     step, losses = jax.jit(step), []
     for batch in zip(inputs, labels, strict=True):
         state, loss = step(state, batch)
@@ -173,7 +170,7 @@ def _losses(contender: str) -> tuple[float, float]:
 
 
 def training_follows_float32(policy: st.Policy) -> Result:
-    (first, wanted), (_, last) = _losses(BASELINE), _losses(policy.name)
+    (first, wanted), (_, last) = _losses(None), _losses(policy)
     share, limit = (first - last) / (first - wanted), 0.9 if policy.operands.bits == 4 else 0.98
     return Result(share > limit, f"the loss falls by {share:.3f} of float32's fall; the limit is {limit}")
 

@@ -16,18 +16,17 @@ from ..compiled.hlo import read_entry
 from ..compiled.roofline import Rates, kernels
 from ..contenders import MIXED_PRECISION, failure
 from ..measure import Entry, prepare, take_turns
-from ..workloads import check_workload
+from ..workloads import Workload
 
 _ROUNDS, _TURN_SECONDS = 5, 0.1
 _MATMUL_TYPES = {"f32": jnp.float32, "bf16": jnp.bfloat16, "f16": jnp.float16, "f8": jnp.float8_e4m3fn, "s8": jnp.int8}
 
 
-def compare(device: Any, names: Sequence[str], deadline: float) -> Iterator[dict[str, Any]]:
+def compare(workload: Workload, rates: Rates | None, names: Sequence[str], deadline: float) -> Iterator[dict[str, Any]]:
     """A row for mixed precision, and for each contender that can start before the deadline, in `time.monotonic`.
 
     Only one contender is on the device at a time, and it takes turns with mixed precision.
     """
-    workload, rates = check_workload(device.platform), rates_of(device)
     batch = workload.batch()
     baseline = prepare(MIXED_PRECISION, workload, batch)
     count = max(1, round(_TURN_SECONDS / baseline.time_steps(batch, 1)))

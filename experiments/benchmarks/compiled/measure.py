@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 
-from ..contenders import CONTENDERS, MIXED_PRECISION, failure
+import scaled_training as st
+
+from ..contenders import CONTENDERS, MIXED_PRECISION, failure, ours
 from ..workloads import Workload
 from .cards import Card, absent_mesh, compile_step
 from .hlo import read_entry
@@ -30,11 +33,12 @@ def compare(card: Card, workload: Workload, names: Sequence[str]) -> Iterator[di
 
 def _figures(card: Card, workload: Workload, name: str) -> dict[str, Any]:
     mesh, steps = absent_mesh(card, workload.cards), []
+    contender = functools.partial(ours, st.Policy.auto(card.kind)) if name == "auto" else CONTENDERS[name]
     model = workload.model.clone(mesh=mesh) if workload.cards > 1 else workload.model
 
     def create() -> tuple[Any, Any]:
         batch = workload.batch()
-        state, step = CONTENDERS[name](model, batch[0])
+        state, step = contender(model, batch[0])
         steps.append(step)
         return state, batch
 
