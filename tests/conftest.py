@@ -9,6 +9,12 @@ from scaled_training.transform.compat import RUN_ONCE
 jax.config.update("jax_num_cpu_devices", 4)
 
 
+# With those of tests/core, these judge the values that machine code gives.
+NUMERICS = {
+    f"test_{name}" for name in ("bounds", "compiled", "fp8", "integers", "keeping", "moments", "ragged", "rows")
+}
+
+
 def pytest_addoption(parser):
     parser.addoption("--optimize", action="store_true", help="make machine code as XLA does for users")
 
@@ -23,7 +29,7 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent.name == "core" or item.path.name == "test_compiled.py":
+        if item.path.parent.name == "core" or item.path.stem in NUMERICS:
             item.add_marker("numerics")
 
 

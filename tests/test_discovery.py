@@ -51,6 +51,24 @@ def test_stored_parameters_carry_it(transform):
     assert set(operand_types(transform(loss, policy="bf16"), params)) == {("bfloat16", "bfloat16")}
 
 
+def test_stored_parameters_that_are_closed_over_carry_it():
+    params = st.TrainState.create(apply_fn=None, params=PARAMS, tx=optax.sgd(0.1), policy="fp8").params
+    assert has_fp8_products(st.autoscale(lambda x: x @ params["found"]), X)
+    assert has_fp8_products(st.grad(lambda x: jax.jit(lambda p: x @ st.asarray(p)["found"])(params).sum()), X)
+
+
+@pytest.mark.parametrize("transform", [st.autoscale, st.grad, st.plan, st.report])
+def test_a_matmul_with_no_policy_to_find_is_an_error(transform):
+    with pytest.raises(ValueError, match=r"matmul at .*test_discovery.py.*Pass policy="):
+        transform(loss)(PARAMS)
+
+
+def test_a_scope_a_scaled_argument_or_no_matmul_needs_no_policy():
+    assert has_fp8_products(st.autoscale(st.policy_scope("fp8")(loss)), PARAMS)
+    assert operand_types(st.autoscale(loss), st.as_scaled_array(PARAMS)) == [("float16", "float16")]
+    assert st.autoscale(jnp.sum)(X) == pytest.approx(X.sum())
+
+
 def test_an_optimizers_state_carries_it():
     tx = optax.chain(optax.clip(1), st.optim.dynamic_rescale(optax.sgd(0.1), "fp8"))
     state = jax.eval_shape(lambda: TrainState.create(apply_fn=None, params=PARAMS, tx=tx))

@@ -176,3 +176,48 @@ def test_complex_results_are_compared_and_integers_are_not_called_accurate():
     assert st.report(lambda x: jnp.fft.rfft((x * 1e-9).astype(jnp.float16).astype(jnp.float32)))(X).error == 1
     report = st.report(lambda x: jnp.argmax(x @ x.T))(X)
     assert not report.is_accurate and "NOT CHECKED" in report.verdict
+
+
+def test_the_share_counts_only_8_bit_matmuls():
+    report = st.report(lambda p, x: jax.nn.softmax(x @ p["w"]), policy="fp8")({"w": normal(1, 16, 8)}, X)
+    assert report.eight_bit_share == 0 and " 0% of the matmul work is 8-bit." in report.verdict
+
+
+def test_a_whole_steps_errors_are_those_of_its_moments_values():
+    params, loss = classification(MLP(), X)
+    tx = st.optim.dynamic_rescale(optax.adam(1e-3), "fp8", packed=True)
+
+    def step(params, opt_state):
+        return tx.update(jax.grad(loss)(params, X), opt_state, params)[1]
+
+    report, gradient = st.report(step)(params, tx.init(params)), st.report(jax.grad(loss), "fp8")(params, X)
+    (name,) = (name for name in report.errors if "mu/hidden/kernel" in name)
+    assert name.endswith("kernel") and report.errors[name] < 1.5 * gradient.errors["hidden/kernel"]
+    assert report.error < 1.5 * gradient.error
+
+
+@pytest.mark.parametrize(("outlier", "flagged"), [(5, []), (490, ["second"])])
+def test_an_int8_layer_whose_input_has_one_huge_channel_is_named(outlier, flagged):
+    params = {"first": normal(1, 16, 64) / 4, "second": normal(2, 64, 64) / 8, "head": normal(3, 64, 4) / 8}
+
+    def loss(params, x):
+        hidden = jax.nn.gelu(x @ params["first"] + outlier * np.eye(64, dtype=np.float32)[0])
+        return jnp.mean((jnp.tanh(hidden @ params["second"]) @ params["head"] - 1) ** 2)
+
+    report = st.report(jax.grad(loss), policy="int8", search=False)(params, X)
+    assert (report.flagged_layers, report.is_accurate) == (flagged, not flagged)
+
+
+def test_a_bound_that_is_too_loose_is_shown_and_mended():
+    """One unit has huge weights, but its bias keeps it switched off."""
+    params = {"up": normal(1, 16, 32) / 4, "down": normal(2, 32, 16) / 6, "head": normal(3, 16, 4) / 4}
+    params["up"][:, 0] *= 1e3
+    bias = np.float32([-1e6] + [-2] * 31)
+
+    def fn(params, x):
+        return jax.nn.gelu(x @ params["up"] / 10 + 2 * bias) @ params["down"] @ params["head"]
+
+    report = st.report(fn, policy="fp8")(params, X)
+    assert [bound["layer"] for bound in report.loose_bounds] == ["down"] and not report.is_accurate
+    assert "Bounds that are too loose: down (forward; " in str(report)
+    assert "down" in report.suggested_overrides and error_under(report.suggested_policy, fn, params, X) < 0.3

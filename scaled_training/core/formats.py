@@ -24,7 +24,8 @@ class Format:
     Args:
       dtype: `"float32"`, `"bfloat16"`, `"float16"`, `"e4m3"`, `"e5m2"`, AMD's `"e4m3fnuz"` and `"e5m2fnuz"`,
         `"e2m1"`, `"int8"` or `"int4"`, or JAX's type for one of these; or `"log4"`, for tensors that are never
-        negative. The last four are stored in blocks only. Without blocks, `"int8"` is for a policy's operands, which have a scale for each row.
+        negative. The last four are stored in blocks only. Without blocks, `"int8"` is for a policy's operands,
+        which have a scale for each row.
       block_size: entries of the last axis for each scale, or `(rows, columns)` of the last two. None is one scale.
       scale: None for powers of two. `"e4m3"` gives each block an E4M3 scale, under a float32 one for the tensor.
       signed: whether entries may be negative. If not, float16 and FP8 use the sign bit to double their exponents.
@@ -111,7 +112,11 @@ class Format:
         return "/".join(filter(None, parts))
 
     def __repr__(self) -> str:
-        options = {"block_size": self.block_size, "scale": self.scale, "signed": None if self.underflow_gain == 1 else False}
+        options = {
+            "block_size": self.block_size,
+            "scale": self.scale,
+            "signed": None if self.underflow_gain == 1 else False,
+        }
         given = "".join(f", {name}={value!r}" for name, value in options.items() if value is not None)
         return f"Format({self.dtype.name if self.grid.has_nan else self.grid.name!r}{given})"
 

@@ -66,7 +66,7 @@ class Grid:
 
 
 class ShortFloat16(Grid):
-    """An 8-bit float whose codes are float16's with fewer bits. A CPU shifts those several times faster than it casts."""
+    """An 8-bit float whose codes are float16's with fewer bits. A CPU shifts bits faster than it casts."""
 
     @property
     def _exponent_offset(self) -> np.float32:

@@ -15,7 +15,7 @@ from .formats import Format
 from .guard import adopted, guard_for
 from .layout import Layout
 from .numerics import scaling
-from .tracing.markers import inside_autoscale, refuse_derivative
+from .tracing.markers import inside_autoscale, mark_policy, refuse_derivative
 
 _UNMADE = object()
 
@@ -145,7 +145,8 @@ class ScaledArray:
         return self.layout.format(self.data)
 
     def __jax_array__(self) -> jax.Array:
-        return scaling.widen(*refuse_derivative(checked_parts(self)), layout=self.layout, saturate=True)
+        values = scaling.widen(*refuse_derivative(checked_parts(self)), layout=self.layout, saturate=True)
+        return mark_policy(values, self.layout.policy)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.__jax_array__(), dtype=dtype)

@@ -20,8 +20,7 @@ from ..core.policy import Policy, PolicyLike
 from ..core.scaled_array import is_quantized, is_scaled, widened_cheaply
 from ..core.storage import as_float32, has_16_bits
 from ..core.tracing import views
-from ..core.tracing.markers import policy_scope
-from ..transform import discovery
+from ..core.tracing.markers import mark_policy, policy_scope
 from .formats import Form, implies_packing
 from .initialize import create_like, initial_count, initial_state
 from .inspection import least_bits, looks_for_non_finite
@@ -150,7 +149,7 @@ class _Wrapper:
             updates, new_state = run()
             if structure not in self._handles_non_finite:
                 self._handles_non_finite[structure] = looks_for_non_finite(run)
-        skip = counts = discovery.marked(_any_non_finite(grads), self.policy)
+        skip = counts = mark_policy(_any_non_finite(grads), self.policy)
         if self._handles_non_finite[structure]:
             changes = jax.tree.map(_where_finite_before, _dequantize(old_state), _dequantize(new_state))
             skip &= _any_non_finite((updates, changes))

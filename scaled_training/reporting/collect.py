@@ -10,13 +10,13 @@ import jax
 from ..core.policy import PolicyLike
 from ..transform.autoscale import Transform, resolve
 from ..transform.discovery import policy_of_state
+from ..transform.plan.work import Work
 from .observers import FirstNonFinite
 from .planned import plan
 from .rows import rows_of
 from .search import Judge
 from .tabulate import Report
 from .trials import Programs, Trials, split
-from .work import Work
 
 
 def report(fn: Callable[..., Any], policy: PolicyLike | None = None, *, search: bool = True) -> Callable[..., Report]:

@@ -19,15 +19,15 @@ from ..core.formats import Format
 from ..core.numerics import noise, products, scaling
 from ..core.storage import is_float
 from ..core.xla import scheduling
-from ..transform.emit.calls import CALL_RULES
 from ..transform.emit.interpreter import Interpreter
 from ..transform.emit.op import Op
 from ..transform.emit.products import multiply
+from ..transform.emit.rules import RULES
 from ..transform.emit.value import Value
 from ..transform.label import Labels
 from ..transform.observer import Observer
 from ..transform.plan import Plan
-from ..transform.plan.steps import Keep, Measure, Operand, Product, Purpose, Round
+from ..transform.plan.steps import Bound, Descale, Keep, Measure, Norms, Operand, Product, Purpose, Round, ZeroUnused
 from ..transform.program import Call, Node, Program, Step
 from ..transform.registry import Family, Trait
 from .naming import Layer, source_line
@@ -46,55 +46,64 @@ class Cast:
 Suspect = Layer | Cast
 
 
-def _is_narrow(dtype: Any) -> bool:
+def _is_short_float(dtype: Any) -> bool:
     return dtype is not None and jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4
 
 
 def cast_of(step: Step) -> Cast | None:
-    types = [] if isinstance(step, Call | Keep) else [x.dtype for x in step.outputs if _is_narrow(x.dtype)]
+    types = [] if isinstance(step, Call | Keep) else [x.dtype for x in step.outputs if _is_short_float(x.dtype)]
     return Cast(source_line(step), types[0].name) if types else None
 
 
 def rounded_to(step: Step) -> tuple[Format, ...]:
-    """The formats in which the policy loses precision here, if any. An operand's rounding counts with its product."""
+    """The formats in which the policy loses precision here, if any. A measured operand counts with its matmul."""
     if isinstance(step, Product) and step.is_quantized:
         return step.formats
-    return (step.format,) if isinstance(step, Round) and step.purpose is Purpose.ACTIVATION else ()
+    if isinstance(step, Round) and (step.purpose is Purpose.ACTIVATION or step.is_bounded):
+        return (step.format,)
+    return ()
 
 
 def _widened(value: Value) -> Value:
     x = value.wide
-    return Value(jnp.asarray(x, jnp.float32) if _is_narrow(getattr(x, "dtype", None)) else x)
+    return Value(jnp.asarray(x, jnp.float32) if _is_short_float(getattr(x, "dtype", None)) else x)
 
 
 def _in_float32(op: Op[Any], values: Sequence[Value]) -> list[Any]:
     """The step without its narrow types, if its primitive takes any float type."""
     step, arrays = op.step, [_widened(value).data for value in values]
-    if step.has(Trait.CASTS) and _is_narrow(step.result.dtype) and step.result.dtype == step.inputs[0].dtype:
+    if step.has(Trait.CASTS) and _is_short_float(step.result.dtype) and step.result.dtype == step.inputs[0].dtype:
         return arrays
     has_jaxprs = any(True for _ in jaxprs_in_params(step.params))
     if has_jaxprs or step.has(Trait.READS_BITS) or step.family in (None, Family.CUSTOM, Family.WIDE):
-        typed = [x.astype(n.dtype) if _is_narrow(n.dtype) else x for x, n in zip(arrays, step.inputs, strict=True)]
+        typed = [x.astype(n.dtype) if _is_short_float(n.dtype) else x for x, n in zip(arrays, step.inputs, strict=True)]
         return [_widened(Value(result)).data for result in op.bind(*typed)]
-    changes: dict[str, Any] = {key: np.dtype(np.float32) for key in _TYPE_PARAMS if _is_narrow(step.params.get(key))}
+    changes: dict[str, Any] = {
+        key: np.dtype(np.float32) for key in _TYPE_PARAMS if _is_short_float(step.params.get(key))
+    }
     if step.family is Family.BILINEAR:
         changes["precision"] = products.HIGHEST
     return op.bind(*arrays, **changes)
 
 
-def _rounded(x: Value, operand: Operand) -> Value:
-    if operand.format.is_rounded_by_product:
-        return x
+def _rounded(x: Value, operand: Operand, scale: Value | None = None) -> Value:
+    """Under the scales of a bound, or else under measured ones."""
     format = operand.format
-    scales = [] if format.ceiling is None else [scaling.measured_scale(x.float32, format, operand.row_axes)]
-    return Value(scheduling.kept_rounded(scaling.quantize(x.float32, format, *scales)), tuple(scales))
+    if format.is_rounded_by_product:
+        return x
+    if scale is not None:
+        scales = [scale.data]
+    else:
+        scales = [] if format.ceiling is None else [scaling.measured_scale(x.float32, format, operand.row_axes)]
+    data = scaling.quantize(x.float32, format, *scales, may_exceed=scale is not None)
+    return Value(scheduling.kept_rounded(data), tuple(scales))
 
 
 def _as_planned(op: Op[Any], values: Sequence[Value], exact: jax.Array) -> Value:
     """What a step that rounds gives."""
     step = op.step
     if isinstance(step, Round):
-        return _rounded(values[0], Operand(step.format))
+        return _rounded(values[0], Operand(step.format), values[1] if step.is_bounded else None)
     in_float32 = dataclasses.replace(op, step=step.replace(outputs=[Node(jax.typeof(exact))]))
     (result,) = multiply(in_float32, *map(_rounded, values, step.operands), *values[2:])
     return result
@@ -104,12 +113,16 @@ def _emulate(switch: Callable[[Suspect | None], Any], layer: Any, op: Op[Any], *
     step = op.step
     if isinstance(step, Call):
         inner = dataclasses.replace(op, run=lambda *args: list(map(_widened, op.run(*args))))
-        return CALL_RULES[type(step)](inner, *(x if x.scales else _widened(x) for x in values))
+        return RULES[type(step)](inner, *(x if x.scales else _widened(x) for x in values))
     if isinstance(step, Keep):
         return list(values)
     if isinstance(step, Measure):
         return [Value(np.ones(step.result.shape, np.float32))]
-    results = [_widened(values[0]).data] if isinstance(step, Round) else _in_float32(op, values)
+    if isinstance(step, Norms):
+        values = values[0], _rounded(values[0], Operand(step.format, step.axes))
+    if isinstance(step, Norms | Bound | ZeroUnused):
+        return RULES[type(step)](op, *values)
+    results = [_widened(values[0]).data] if isinstance(step, Round | Descale) else _in_float32(op, values)
     if rounded_to(step):
         results = [jnp.where(switch(layer(step)), _as_planned(op, values, results[0]).wide, results[0])]
     if layer is not None and (cast := cast_of(step)):
@@ -118,7 +131,9 @@ def _emulate(switch: Callable[[Suspect | None], Any], layer: Any, op: Op[Any], *
 
 
 def _cast_if(is_on: jax.Array, x: jax.Array, dtype: Any) -> jax.Array:
-    return jnp.where(is_on, scheduling.kept_rounded(x.astype(dtype)).astype(x.dtype), x) if _is_narrow(dtype) else x
+    return (
+        jnp.where(is_on, scheduling.kept_rounded(x.astype(dtype)).astype(x.dtype), x) if _is_short_float(dtype) else x
+    )
 
 
 def _outputs(

@@ -11,6 +11,7 @@ import flax
 import optax
 
 from ..core.paths import Path, matches
+from ..transform.plan.steps import Operand
 from ..transform.program import Step
 
 _LEAF_NAMES = ("bias", "embedding", "kernel", "scale")
@@ -71,6 +72,12 @@ class Namer:
 
 def direction_of(step: Step) -> str:
     return "backward" if step.place.is_backward else "forward"
+
+
+def scale_source(operand: Operand) -> str:
+    if operand.format.ceiling is None:
+        return "none"
+    return "bounded" if operand.is_bounded else "measured"
 
 
 def source_line(step: Step) -> str:

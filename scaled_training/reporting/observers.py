@@ -20,6 +20,7 @@ from ..core.numerics.products import HIGHEST
 from ..core.storage import is_float
 from ..core.xla.mesh import explicit_spec
 from ..transform.emit.op import Op
+from ..transform.emit.products import SIDES
 from ..transform.emit.value import Value
 from ..transform.flow import Flow
 from ..transform.label import Labels
@@ -38,6 +39,7 @@ _DEEPEST_STACK = 128  # a longer loop runs over time or data, and its iterations
 
 
 class Planned(Observer):
+    is_reporting = True
     plan: Plan
     labels: Labels
     layer: Namer
@@ -91,9 +93,9 @@ class Tensors(Planned):
 
     def _identity(self, step: Step, role: str, format: Format) -> Any:
         """The same for each use of one rounded operand. Summing it up once halves the program."""
-        if role not in ("lhs", "rhs") or format.is_rounded_by_product or step in self._may_not_run:
+        if role not in SIDES or format.is_rounded_by_product or step in self._may_not_run:
             return len(self._seen)
-        node = step.inputs[role == "rhs"]
+        node = step.inputs[SIDES.index(role)]
         return self._originals.get(node, node), self._iteration is None
 
     def counts(self, scan: Scan) -> bool:
@@ -109,7 +111,9 @@ class Tensors(Planned):
     def rounded(self, step: Step, role: str, format: Format, parts: Callable[[], tuple[Any, Any, Any]]) -> None:
         identity = self._identity(step, role, format)
         is_new, seen = identity not in self._summed, self._summed.setdefault(identity, {})
-        self._seen.append((Tensor(self.layer(step), direction_of(step), role, format, Comparison()), seen))
+        is_bounded = isinstance(step, Product) and role in SIDES and step.operands[SIDES.index(role)].is_bounded
+        blank = Tensor(self.layer(step), direction_of(step), role, format, Comparison(), is_bounded=is_bounded)
+        self._seen.append((blank, seen))
         if not is_new:
             return
         exact, rounded, scales = parts()

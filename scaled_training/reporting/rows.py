@@ -12,6 +12,7 @@ from .statistics import Comparison
 
 # A layer is flagged past these errors. Ordinary rounding gives under 0.25 in 4 bits, 0.1 in 8, and 0.005 in 16.
 _ALARMING_ERROR = {4: 0.6, 8: 0.2, 16: 0.02, 32: 0.02}
+_ALARMING_BULK_ERROR = 0.06  # int8 usually has a tenth of this
 _FLOAT16_FULL_PRECISION_RANGE = 2.0**26
 
 
@@ -25,6 +26,18 @@ class Tensor:
     format: Format
     comparison: Comparison
     iteration: int | None = None  # in a scanned stack
+    is_bounded: bool = False  # whether its scales come from a bound
+
+    @property
+    def has_loose_bound(self) -> bool:
+        """Whether its bound costs accuracy. Rounding alone is off by at most half a step."""
+        return self.is_bounded and self.comparison.overall_error > 2.0 ** -(self.format.grid.mantissa_bits + 1)
+
+    @property
+    def is_swamped(self) -> bool:
+        """Whether a few outliers leave an int8 operand's other features few steps. They hide that in its product."""
+        is_forward_integer = self.format.is_integer_rows and self.direction == "forward"
+        return is_forward_integer and self.comparison.bulk_error > _ALARMING_BULK_ERROR
 
     def to_dict(self) -> dict[str, Any]:
         stats = self.comparison
@@ -32,6 +45,7 @@ class Tensor:
             "role": self.role,
             "format": str(self.format),
             "scale": stats.largest_scale,
+            "is_bounded": self.is_bounded,
             "largest": stats.largest,
             "typical": stats.typical,
             "smallest": min(stats.smallest, stats.largest),
@@ -68,12 +82,18 @@ class Row:
         }
 
     @property
+    def loose_bounds(self) -> list[dict[str, Any]]:
+        place = {key: self.figures[key] for key in ("layer", "direction")}
+        return [place | {"underflow": x.to_dict()["underflow"]} for x in self._tensors if x.has_loose_bound]
+
+    @property
     def bits(self) -> int:
         return min(tensor.format.bits for tensor in self._tensors)
 
     @property
     def is_alarming(self) -> bool:
-        return self.error > _ALARMING_ERROR[self.bits]
+        has_bad_operand = any(tensor.has_loose_bound or tensor.is_swamped for tensor in self._tensors)
+        return has_bad_operand or self.error > _ALARMING_ERROR[self.bits]
 
     @property
     def fits_float16(self) -> bool:

@@ -17,6 +17,7 @@ from ..core.xla.mesh import unsharded
 
 _UNITS = (2.0**-80, 1.0, 2.0**80)
 _LONGEST_SUM = 1 << 20  # that float32 adds up well enough, one term at a time
+_BULK = 0.9  # of the entries
 _SAMPLE = 1024  # entries, for medians and typical magnitudes
 
 
@@ -76,6 +77,7 @@ class Comparison:
     _squares: float = 0.0
     _squared_error: float = 0.0
     _median_errors: list[float] = dataclasses.field(default_factory=list)
+    _bulk_errors: list[float] = dataclasses.field(default_factory=list)
 
     def add(self, entries: int, totals: Any, sample: Any, smallest_scale: Any, largest_scale: Any) -> None:
         underflowed, saturated, non_finite, *sums, largest, smallest = (x.item() for x in totals)
@@ -94,6 +96,7 @@ class Comparison:
             self._nonzero += x.size
             self._log_sum += float(np.log2(np.abs(x)).sum())
             self._median_errors.append(float(np.median(np.abs(y / x - 1))))
+            self._bulk_errors.append(float(np.median(np.abs(y - x)) / np.quantile(np.abs(x), _BULK)))
 
     def share(self, count: int) -> float:
         return count / max(self.entries, 1)
@@ -104,7 +107,16 @@ class Comparison:
         return 2 ** (self._log_sum / self._nonzero) if self._nonzero else self.largest
 
     @property
+    def bulk_error(self) -> float:
+        """The typical error, over the size of the larger entries that are no outliers."""
+        return float(np.median(self._bulk_errors or [0]))
+
+    @property
+    def overall_error(self) -> float:
+        """The relative L2 error."""
+        return math.sqrt(self._squared_error / self._squares) if self._squares else 0.0
+
+    @property
     def error(self) -> float:
         """The larger of the relative L2 error and the median entry's: an outlier hides the rest from the first."""
-        overall = math.sqrt(self._squared_error / self._squares) if self._squares else 0.0
-        return max(overall, float(np.median(self._median_errors or [0])))
+        return max(self.overall_error, float(np.median(self._median_errors or [0])))

@@ -8,11 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..core.policy import Policy
+from ..transform.plan.work import Work
 from .accuracy import Errors
+from .naming import source_line
 from .rows import Row, label_of
 from .search import Findings
 from .text import aligned
-from .work import Work
 
 _WORST_SHOWN = 3
 
@@ -38,7 +39,9 @@ class Report:
       first_non_finite: the `layer`, `direction`, `primitive` and `source` of the first NaN or infinity, or None.
       without_rule: the `primitive`, `source` and `count` of each use that ran in float32 for lack of a rule.
       measured_rescales: the places in the program where a maximum is measured to choose a scale.
-      narrow_share: the share of the matmuls' multiplications that has narrow operands, or None if there are none.
+      eight_bit_share: the share of the matmul work whose operands have 8 bits or fewer, or None if there is no work.
+      narrow_share: the same, for operands that the policy gives 16 bits or fewer.
+      loose_bounds: the `layer`, `direction` and `underflow` of each operand that loses entries to a loose bound.
     """
 
     def __init__(
@@ -70,7 +73,10 @@ class Report:
         self.first_non_finite = first_non_finite
         self.without_rule = [{"primitive": p, "source": line, "count": n} for (p, line), n in without_rule.items()]
         self.measured_rescales = measured_rescales
-        self.narrow_share, self._out_of_reach = work.narrow_share, work.out_of_reach
+        self.eight_bit_share, self.narrow_share = work.eight_bit_share, work.quantized_share
+        kernels = (f"{step.name} at {source_line(step)}" for step, operations in work.kernels.items() if operations)
+        self._out_of_reach = list(dict.fromkeys(kernels))
+        self.loose_bounds = [bound for row in rows for bound in row.loose_bounds]
         self._misses_gradient = found.has_backward_pass and not errors.is_gradient.any()
         self.is_accurate = bool(leaf_errors) and not (found.is_inaccurate or self.flagged_layers or first_non_finite)
 
@@ -78,7 +84,9 @@ class Report:
     def verdict(self) -> str:
         if self.narrow_share is None:
             return self._judgement()
-        share = f" {self.narrow_share:.0%} of the matmul work is narrow"
+        share = f" {self.eight_bit_share:.0%} of the matmul work is 8-bit"
+        if self.policy.operands.bits > 8:
+            share += f", and {self.narrow_share:.0%} has 16 bits or fewer"
         hidden = f", and no policy reaches the matmuls inside {_some(self._out_of_reach)}" if self._out_of_reach else ""
         return f"{self._judgement()}{share}{hidden}."
 
@@ -115,7 +123,9 @@ class Report:
             "first_non_finite",
             "without_rule",
             "measured_rescales",
+            "eight_bit_share",
             "narrow_share",
+            "loose_bounds",
         ]
         return {
             "policy": repr(self.policy),
@@ -150,6 +160,9 @@ class Report:
     def _summary(self) -> list[str]:
         missing = ", ".join(f"{use['primitive']} at {use['source']}" for use in self.without_rule)
         lines = [f"Primitives without a rule: {missing or 'none'}", f"Measured rescales: {self.measured_rescales}"]
+        if self.loose_bounds:
+            bounds = (f"{x['layer']} ({x['direction']}; {x['underflow']:.0%} underflow)" for x in self.loose_bounds)
+            lines.append(f"Bounds that are too loose: {', '.join(dict.fromkeys(bounds))}")
         if self._ranked:
             firsts = (next(r for r in self._ranked if r["layer"] == name) for name in self.worst_layers[:_WORST_SHOWN])
             lines.append("Worst layers: " + ", ".join(f"{label_of(row)} ({_percent(row['error'])})" for row in firsts))

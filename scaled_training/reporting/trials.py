@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,8 @@ import numpy as np
 
 from ..core.paths import path_of
 from ..core.policy import Policy
-from ..core.storage import asarray, is_array
+from ..core.scaled_array import is_quantized, is_scaled, widened
+from ..core.storage import is_array
 from ..transform.autoscale import Transform
 from ..transform.compat import RUN_ONCE
 from ..transform.emit import emit
@@ -40,6 +41,15 @@ def _is_comparable(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.inexact) and x.size > 0
 
 
+def _values(results: Any) -> Iterator[tuple[int, str, Any]]:
+    """Each result's place among the program's outputs, its name, and its values. A packed moment is several outputs."""
+    place = 0
+    for keys, leaf in jax.tree.leaves_with_path(results, is_leaf=is_quantized):
+        if is_array(leaf) or is_quantized(leaf):
+            yield place, "/".join(path_of(keys)), widened(leaf)
+            place += len(jax.tree.leaves(leaf, is_leaf=is_scaled))
+
+
 class Programs:
     """The compiled programs for calls of one form."""
 
@@ -59,8 +69,7 @@ class Programs:
             treedef, [s if x is None else x for x, s in zip(arrays, static, strict=True)]
         )
         results = Transform(policy, plain_results=True, observer=observer, emit=emitter)(fn)(*args, **kwargs)
-        keyed = [(keys, x) for keys, x in jax.tree.leaves_with_path(asarray(results)) if is_array(x)]
-        chosen = {i: ("/".join(path_of(keys)), x) for i, (keys, x) in enumerate(keyed) if _is_comparable(x)}
+        chosen = {i: (name, x) for i, name, x in _values(results) if _is_comparable(x)}
         used, observer.used_gradients = observer.used_gradients, []
         chosen |= {i - len(used): (f"(gradient {i}, of shape {x.shape})", x) for i, x in enumerate(used)}
         self._positions, self.names = list(chosen), [name for name, _ in chosen.values()]

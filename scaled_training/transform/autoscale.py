@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,8 +22,11 @@ from .label import Labels
 from .nnx_objects import call_with_objects, has_objects
 from .observer import Observer
 from .plan import make_plan
+from .plan.work import Work
 from .tagging import tagged
 from .trace import trace
+
+_MOST_OUT_OF_REACH = 0.25  # of the matmul work
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,15 +65,29 @@ class Transform:
         requests = narrowing.Requests()
         traced = trace(requests.recording(fn), arguments)
         program, results = traced.program, traced.results
-        policy = policy or policy_of_program(program, (args, kwargs))
+        policy = policy or policy_of_program(program, arguments.leaves)
         taps = self.observer.taps(program)
         program.outputs = program.outputs + taps
         labels = Labels(program, arguments.leaves, results.leaves + [Leaf((), None, None)] * len(taps), policy)
         plan = make_plan(labels, self.plain_results)
         self.observer.planned(plan, labels)
+        if policy.operands.bits <= 8 and not self.observer.is_reporting:
+            _warn_of_kernels(Work.of(plan.program))
         arrays = self.emit(plan, labels, arguments.arrays, traced.constants, self.observer)
         self.observer.tapped(arrays[len(results.leaves) :])
         return requests.honoured(results.rebuild(arrays))
+
+
+def _warn_of_kernels(work: Work) -> None:
+    share = work.kernel_share
+    if share is not None and share > _MOST_OUT_OF_REACH:
+        largest = max(work.kernels, key=work.kernels.__getitem__)
+        warnings.warn(
+            f"{share:.0%} of the matmul work is inside kernels that run as written, so it doesn't get 8 bits. The "
+            f"largest is {largest.name} at {largest.origin.line()}. st.plan lists them. Use XLA's own operation in a "
+            "kernel's place, such as jax.lax.ragged_dot, to have it quantized.",
+            stacklevel=4,
+        )
 
 
 def _call_nested(fn: Callable[..., Any], policy: Policy | None, args: Any, kwargs: Any) -> Any:
@@ -99,8 +117,10 @@ def autoscale(fn: Callable[..., Any] | None = None, policy: PolicyLike | None = 
     Args:
       fn: the function. Without it, this returns a decorator.
       policy: a `Policy` or a preset's name. By default that of the states and stored parameters among the
-        arguments, of an enclosing `autoscale`, or of an optimizer that `fn` steps. With none of these it is `"fp16"`.
-      strict: raise at a primitive that has no rule, rather than run it in float32.
+        arguments, of an enclosing `autoscale`, of stored parameters that `fn` closes over, or of an optimizer
+        that it steps. With none of these, a function that has matmuls needs a policy, unless an argument is a
+        `ScaledArray`: then it is `"fp16"`.
+      strict: raise at a primitive that has no rule, rather than run it as written.
     """
     transform = Transform(resolve(policy), strict)
     return transform if fn is None else transform(fn)

@@ -53,7 +53,7 @@ def ragged_axes(product: Step) -> list[int | None]:
 
 
 def sums_within_groups(product: Step) -> bool:
-    """Whether it has a result for each group, summed over that group's rows, as a `ragged_dot`'s weight gradient has."""
+    """Whether it sums each group's rows into a result of its own, as a `ragged_dot`'s weight gradient does."""
     return product.has(Trait.RAGGED) and factor_axes(product)[0].contracted == (ragged_axes(product)[0],)
 
 

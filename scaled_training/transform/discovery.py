@@ -1,33 +1,24 @@
 """Finds the policy of a transform that was given none.
 
-It is that of the states and stored parameters among the arguments, or else that of an optimizer that the function
-steps. Only a program that has neither gets the default.
+It is that of the states and stored parameters among the arguments, or else of those that the function closes over, or
+of an optimizer that it steps.
 """
 
 from __future__ import annotations
 
-import collections
-import warnings
-import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 from flax import nnx
-from jax.ad_checkpoint import checkpoint_name
 
 from ..core.moment import POLICY_TAG
-from ..core.paths import path_of
 from ..core.policy import DEFAULT_POLICY, Policy
 from ..core.scaled_array import is_scaled
-from ..core.storage import is_array, is_state
+from ..core.storage import is_state
 from ..core.tracing import markers
+from .boundary import Leaf
 from .program import Program
-
-Signature = collections.Counter[tuple[str, tuple[int, ...]]]
-
-_marks: dict[str, Policy] = {}
-_optimized: weakref.WeakKeyDictionary[Any, tuple[Policy, Signature]] = weakref.WeakKeyDictionary()
 
 
 def policy_of_state(tree: Any) -> Policy | None:
@@ -66,43 +57,17 @@ def _names_one(x: Any) -> bool:
     return is_state(x) and isinstance(getattr(x, "policy", None), Policy)
 
 
-def marked(x: jax.Array, policy: Policy) -> jax.Array:
-    """x, a value in an optimizer's update. It tells an enclosing `autoscale` the optimizer's policy."""
-    if not markers.inside_autoscale():
-        return x
-    name = f"scaled_training.optimizer_{hash(policy):x}"
-    _marks[name] = policy
-    return checkpoint_name(x, name)
-
-
-def remember_optimizer(key: Callable[..., Any], policy: Policy, params: Any) -> None:
-    """Notes which plain parameters an optimizer is for, for as long as `key` lives."""
-    if policy.operands != DEFAULT_POLICY.operands and (signature := _signature(params)):
-        _optimized[key] = policy, signature
-
-
-def _signature(tree: Any) -> Signature:
-    """The last name and the shape of each plain array."""
-    keyed = jax.tree.leaves_with_path(tree, is_leaf=is_scaled)
-    arrays = [("/".join(path_of(keys)), x.shape) for keys, x in keyed if is_array(x)]
-    return collections.Counter((path.rpartition("/")[2], shape) for path, shape in arrays)
-
-
-def policy_of_program(program: Program, arguments: Any) -> Policy:
+def policy_of_program(program: Program, arguments: Sequence[Leaf]) -> Policy:
     """The policy of a call whose arguments hold none."""
-    names = (step.params.get("name") for step in program.all_steps())
-    policy = _only((_marks.get(name) for name in names if isinstance(name, str)), "The function steps optimizers")
-    if policy is None and _optimized:
-        _warn_if_forgotten(_signature(arguments))
-    return policy or DEFAULT_POLICY
-
-
-def _warn_if_forgotten(arguments: Signature) -> None:
-    for policy, parameters in list(_optimized.values()):
-        if parameters <= arguments:
-            warnings.warn(
-                f"This call computes in fp16, as nothing in it names a policy, but an optimizer for parameters like "
-                f"its own has {policy!r}. Plain parameters carry no policy: pass policy=... to the transform.",
-                stacklevel=5,
-            )
-            return
+    marks = (markers.read_policy_mark(step.params.get("name")) for step in program.all_steps())
+    if policy := _only(marks, "The function uses optimizers or stored parameters"):
+        return policy
+    if not any(leaf.stored for leaf in arguments):
+        for step in program.pruned().all_steps():
+            if step.is_product and step.place.scope is None:
+                raise ValueError(
+                    f"Nothing tells the precision of the matmul at {step.origin.line()}: plain parameters carry no "
+                    'policy. Pass policy= to the transform, as in st.autoscale(fn, policy="auto"). To evaluate a '
+                    "model, pass the policy that it trains under."
+                )
+    return DEFAULT_POLICY

@@ -11,6 +11,7 @@ from .program import Node, Program, Scan, Step
 
 
 class Observer:
+    is_reporting = False  # whether it tells the user what was reached
     compares = False  # whether rounded operands take their unrounded values along
 
     def taps(self, program: Program) -> list[Node]:

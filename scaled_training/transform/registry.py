@@ -77,6 +77,8 @@ class Trait(enum.Flag):
     CONVOLVES = enum.auto()
     RAGGED = enum.auto()  # group sizes follow its two factors
     UNSUPPORTED_PRODUCT = enum.auto()  # it has no rule, and is reported whatever it reads
+    KERNEL = enum.auto()  # it may hide matmuls, which then run as written
+    ATTENDS = enum.auto()  # it is cuDNN's fused attention
 
     # Cost
     UNFUSED = enum.auto()  # XLA doesn't compute it inside the kernel that reads it, so recomputing it isn't free
@@ -117,6 +119,7 @@ _FAMILIES = {
     """,
 }
 
+_ATTENTION = "dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper"
 _TRAITS = {
     Trait.SLICES: "dynamic_slice gather slice split unstack",
     Trait.LOOKS_UP: "gather",
@@ -145,6 +148,8 @@ _TRAITS = {
     Trait.CONVOLVES: "conv_general_dilated",
     Trait.RAGGED: "ragged_dot_general",
     Trait.UNSUPPORTED_PRODUCT: "scaled_dot",
+    Trait.KERNEL: f"ffi_call pallas_call scaled_dot scaled_matmul_wrapper triton_kernel_call {_ATTENTION}",
+    Trait.ATTENDS: _ATTENTION,
     Trait.UNFUSED: """
         cummax cummin device_put gather optimization_barrier reduce_max reduce_min reduce_window_max reduce_window_min
         scatter scatter-max scatter-min

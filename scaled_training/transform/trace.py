@@ -60,7 +60,17 @@ def _trace(fn: Callable[..., Any], arguments: Arguments, types: Sequence[str | N
         jaxpr = jax.make_jaxpr(flat)(*arguments.avals())
     reader = _Reader()
     program = reader.program(jaxpr, Place())
+    _check_fixed_shapes(program)
     return Trace(simplified(program), reader.constants, results[0])
+
+
+def _check_fixed_shapes(program: Program) -> None:
+    for node in [*program.inputs, *(node for step in program.all_steps() for node in step.outputs)]:
+        if any(map(jax.export.is_symbolic_dim, node.shape)):
+            raise ValueError(
+                f"Shapes must be fixed under st.autoscale, whose plan depends on sizes, but one is {node.shape}. "
+                "Export the function once for each batch size, or pad the batch to one size."
+            )
 
 
 def flatten(jaxpr: Any) -> Program:

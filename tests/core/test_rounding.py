@@ -11,7 +11,8 @@ import scaled_training as st
 from scaled_training.core.numerics import noise, rounding, scaling
 from support import E4M3, E5M2, assert_same_bits, normal
 
-NARROW = [E4M3, E5M2, jnp.float16, jnp.bfloat16]
+FNUZ = [jnp.float8_e4m3fnuz, jnp.float8_e5m2fnuz]
+NARROW = [E4M3, E5M2, *FNUZ, jnp.float16, jnp.bfloat16]
 
 
 def every_value(dtype):
@@ -48,7 +49,17 @@ def test_nearest_equals_ml_dtypes_on_every_float16_and_every_tie(dtype):
     assert_same_values(got, np.where(overflowed, np.copysign(format.largest, x), want))
 
 
-@pytest.mark.parametrize("dtype", [E4M3, E5M2])
+@pytest.mark.parametrize("dtype", FNUZ)
+@pytest.mark.parametrize("block_size", [None, 32])
+def test_every_value_of_amds_formats_is_stored_as_it_is(dtype, block_size):
+    values = every_value(dtype)
+    x = np.pad(values[:, None], [(0, 0), (0, 31)], constant_values=np.nanmax(values)) * np.float32(2.0**-30)
+    held = jax.jit(lambda x: st.as_scaled_array(x, dtype, block_size=block_size))(x)
+    np.testing.assert_array_equal(np.asarray(held.data)[:, 0].view(np.uint8), np.arange(256))
+    np.testing.assert_array_equal(st.asarray(held), x)
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2, *FNUZ])
 def test_every_code_decodes_as_in_ml_dtypes(dtype):
     assert_same_values(jax.jit(rounding.decode)(np.arange(256, dtype=np.uint8).view(dtype)), every_value(dtype))
 

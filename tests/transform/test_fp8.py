@@ -42,14 +42,17 @@ def forward_and_backward(policy, kind):
 
 
 @pytest.mark.parametrize("kind", ["matmul", "convolution"])
-def test_fp8_rounds_values_to_e4m3_and_gradients_to_e5m2(kind):
+@pytest.mark.parametrize(("values", "gradients"), [(E4M3, E5M2), (jnp.float8_e4m3fnuz, jnp.float8_e5m2fnuz)])
+def test_fp8_rounds_values_to_e4m3_and_gradients_to_e5m2(values, gradients, kind):
     """Neither operand is known to be a weight here, so each has a scale for each row along the contraction."""
 
     def by_rows(x, dtype):
         return np.stack([rounded(row, dtype) for row in x])
 
-    x, w, g_rows, g_columns = by_rows(X, E4M3), by_rows(W.T, E4M3).T, by_rows(G, E5M2), by_rows(G.T, E5M2).T
-    assert worst_error(forward_and_backward("fp8", kind), (x @ w, g_columns @ w.T, x.T @ g_rows)) < 1e-6
+    x, w = by_rows(X, values), by_rows(W.T, values).T
+    g_rows, g_columns = by_rows(G, gradients), by_rows(G.T, gradients).T
+    got = forward_and_backward(st.Policy(operands=values, gradient_operands=gradients), kind)
+    assert worst_error(got, (x @ w, g_columns @ w.T, x.T @ g_rows)) < 1e-6
 
 
 @pytest.mark.parametrize("kind", ["matmul", "convolution"])

@@ -39,14 +39,24 @@ def run(fn, *args):
 
 
 def test_all_three_products_are_numpys():
-    y, dx, dw = run(three_products, {"w": W}, X, G)
-    g = G.astype(jnp.bfloat16).astype(np.float32)  # as it crosses memory
-    balance = np.sqrt(np.abs(g).max(1, keepdims=True) / np.abs(X).max(1, keepdims=True), dtype=np.float64)
-    assert l2_error(y, integer_product(mixed(X), mixed(W.T))) < 1e-6
+    """The gradient's entries are whole steps of its rows, and of its balanced columns, so no noise moves them."""
+    g = np.float32(2.0**-24 * 127 * np.sign(G) * (np.abs(G) > 5e-8))
+    x = X / np.abs(X).max(1, keepdims=True)
+    y, dx, dw = run(three_products, {"w": W}, x, g)
+    assert l2_error(y, integer_product(mixed(x), mixed(W.T))) < 1e-6
     assert l2_error(dx, integer_product(g, W)) < 1e-6
-    assert l2_error(dw, integer_product((X * balance).T, (g / balance).T).astype(jnp.bfloat16).astype("f4")) < 1e-3
-    for got, exact in zip((y, dx, dw), three_products({"w": W}, X, G), strict=True):
+    assert l2_error(dw, integer_product(x.T, g.T).astype(jnp.bfloat16).astype("f4")) < 1e-3
+    for got, exact in zip(run(three_products, {"w": W}, X, G), three_products({"w": W}, X, G), strict=True):
         assert 3e-3 < l2_error(got, exact) < 0.015
+
+
+def test_small_entries_beside_a_large_one_reach_the_layer_before():
+    g = np.ones((4096, 64), np.float32)
+    g[:, 0] = 300 * np.random.default_rng(0).permutation(np.repeat([-1, 1], 2048))
+    params = {"bias": np.zeros(64, np.float32), "w": normal(0, 64, 64)}
+    gradient = jax.grad(lambda p, x: jnp.sum(((x + p["bias"]) @ p["w"]) * g))
+    x = normal(1, 4096, 64)
+    assert l2_error(run(gradient, params, x)["bias"], gradient(params, x)["bias"]) < 0.05
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
@@ -94,6 +104,23 @@ def test_zeros_stay_zeros_and_what_is_not_finite_stays_in_its_row():
     x[0], x[1, 5], x[2, 5] = 0, np.nan, np.inf
     y = np.asarray(run(jnp.matmul, x, W))
     assert not y[0].any() and not np.isfinite(y[1:3]).any() and np.isfinite(y[3:]).all()
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_nan_among_thousands_of_entries_is_not_dropped(side):
+    operands = [np.ones((64, 64), np.float32) for _ in range(2)]
+    operands[side][7, 7] = np.nan
+    np.testing.assert_allclose(run(jnp.matmul, *operands), np.matmul(*operands), rtol=0.02)
+
+
+def test_a_step_with_a_nan_weight_is_skipped():
+    def step(state):
+        loss, grads = jax.value_and_grad(lambda p: jnp.mean((jnp.ones((64, 64)) @ p["w"]) ** 2))(state.params)
+        return state.apply_gradients(grads=grads).skipped_steps, loss
+
+    w = jnp.ones((64, 64)).at[7, 7].set(np.nan)
+    skipped, loss = run(step, st.TrainState.create(apply_fn=None, params={"w": w}, tx=optax.sgd(1), policy="int8"))
+    assert skipped == 1 and np.isnan(loss)
 
 
 def test_a_rarely_used_expert_keeps_its_gradient():

@@ -125,3 +125,39 @@ def test_the_backward_pass_can_write_to_a_reference():
         return jax.grad(lambda w: jnp.sum(log_gradient(ref, x @ w) ** 2))(w), ref[...]
 
     assert error(step, W, X) < 2e-3
+
+
+@pytest.mark.parametrize("policy", ["fp16", "fp8"])
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_a_checkpoint_recomputes_from_the_forward_passs_values(policy, in_a_loop):
+    """In bfloat16, a decay of 0.9985 is 1."""
+
+    def gradient(wrap):
+        def layer(params):
+            decay = jax.nn.sigmoid(X[0] @ params["w"] + params["bias"])
+            return wrap(lambda decay: lax.fori_loop(0, 2048, lambda _, h: decay * h, jnp.ones(16)))(decay).mean()
+
+        stacked = {"w": W[None] / 100, "bias": np.float32([6.5])}
+        loss = (lambda p: lax.map(layer, p).sum()) if in_a_loop else (lambda p: layer(jax.tree.map(lambda x: x[0], p)))
+        return jax.jit(st.grad(loss, policy=policy))(stacked)["bias"]
+
+    np.testing.assert_allclose(gradient(jax.checkpoint), 0.142, rtol=0.01)
+    np.testing.assert_allclose(gradient(jax.checkpoint), gradient(lambda fn: fn), rtol=0.01)
+
+
+@pytest.mark.parametrize("policy", ["fp16", "fp8"])
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_a_checkpointed_router_sends_gradients_to_the_experts_that_were_used(policy, in_a_loop):
+    @jax.checkpoint
+    def route(h, probe):
+        gates, chosen = lax.top_k(jax.nn.softmax(normalized(h) @ W), 2)
+        return h, (jnp.sum(gates * jnp.take_along_axis(probe, chosen, -1)), chosen)
+
+    def loss(probe, x):
+        h = x + jnp.tanh(x @ W)
+        h, (total, chosen) = lax.scan(route, h, probe[None]) if in_a_loop else route(h, probe)
+        return total.sum() + 0 * h.sum(), chosen.reshape(-1, 2)
+
+    x = normal(2, 4096, 16)
+    gradient, chosen = jax.jit(st.grad(loss, (0, 1), has_aux=True, policy=policy))(np.ones_like(x), x)
+    np.testing.assert_array_equal(np.nonzero(gradient[0])[1].reshape(-1, 2), np.sort(chosen))

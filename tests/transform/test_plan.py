@@ -174,7 +174,7 @@ def transformer_plan(policy):
 
 
 @pytest.mark.parametrize(
-    ("policy", "size"), [("fp32", 39040), ("fp16", 22656), ("bf16", 20800), ("fp8", 19776), ("mxfp8", 20800)]
+    ("policy", "size"), [("fp32", 39040), ("fp16", 22656), ("bf16", 20800), ("fp8", 23872), ("mxfp8", 20800)]
 )
 def test_the_bytes_that_a_small_transformer_keeps(policy, size):
     params, loss = classification(Transformer(), TOKENS)
@@ -226,12 +226,12 @@ class Scanned(nn.Module):
 
 @pytest.mark.parametrize(("policy", "tolerance"), [("fp16", 3e-3), ("bf16", 0.03), ("fp8", 0.25)])
 @pytest.mark.parametrize("remat", [False, True])
-def test_what_a_scan_saves_is_at_most_16_bits_wide(remat, policy, tolerance):
+def test_a_scan_saves_16_bits_but_a_checkpoint_its_input_as_it_is(remat, policy, tolerance):
     params, loss = classification(Scanned(remat), TOKENS)
     gradient = st.grad(loss, policy=policy)
     forward, _ = equations(jax.make_jaxpr(gradient)(scaled(params), TOKENS).jaxpr, "scan")
     saved = [x.aval for x in forward.outvars[1:] if x.aval.size > 3 * 2 * TOKENS.size]  # more than a row's statistics
-    assert {aval.dtype.itemsize for aval in saved} <= {1, 2}
+    assert {aval.dtype.itemsize for aval in saved} <= ({4} if remat else {1, 2})
     assert [aval.shape for aval in saved] == [(3, 4, 8, 32)] if remat else len(saved) <= 10
     got = jax.jit(gradient)(scaled(params), TOKENS)
     assert tolerance / 20 < l2_error(got, jax.jit(jax.grad(loss))(params, TOKENS)) < tolerance
@@ -265,9 +265,10 @@ def test_a_plan_is_made_from_shapes_alone():
     assert plan.state_bytes == sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
     assert plan.products == transformer_plan("fp8").products
     assert {output["format"] for output in plan.outputs} == {"int32", "float16", "e4m3/32", "e5m2/32"}
-    lines = [line.split() for line in str(plan).splitlines()]
-    assert ["Dense_0", "backward", "e4m3", "x", "e5m2", "bfloat16", "policy", "2"] in lines
-    assert ["Dense_2", "forward", "bfloat16", "x", "bfloat16", "bfloat16", "feeds", "a", "softmax", "1"] in lines
+    lines = [" ".join(line.split()) for line in str(plan).splitlines()]
+    work = f"{2 * TOKENS.size * 32 * 64:,}"
+    assert f"Dense_1 forward e4m3 x e4m3 bounded, measured bfloat16 policy 1 {work}" in lines
+    assert "Dense_2 forward bfloat16 x bfloat16 none bfloat16 feeds a softmax 1 26,624" in lines
     assert f"{plan.kept_bytes:,} bytes" in str(plan)
 
 

@@ -56,3 +56,28 @@ def test_its_operands_are_ml_dtypes_and_an_override_reaches_its_gradients():
 
     assert {"float8_e4m3fn", "float8_e5m2"} <= types("fp8")
     assert types(st.Policy.of("fp8").override({"experts": "fp16"})) == {"float16"}
+
+
+@pytest.mark.parametrize("policy", ["fp8", "int8", "fp16", "mxfp8"])
+@pytest.mark.parametrize("unused", [1e3, 1e30, np.nan])
+def test_what_an_unused_row_holds_changes_nothing(policy, unused):
+    def three_products(w, x, g):
+        def product(w, x):
+            return jax.lax.ragged_dot(x, w["experts"], np.int32([2]))
+
+        dw, dx = jax.grad(lambda w, x: jnp.sum(product(w, x) * g), (0, 1))(w, x)
+        return product(w, x), dx, dw["experts"]
+
+    x, g = np.float32([[1], [1], [unused]]), np.float32([[1e-4], [1e-4], [unused]])
+    got = jax.jit(st.autoscale(three_products, policy=policy))({"experts": np.ones((1, 1, 1), np.float32)}, x, g)
+    for each, want in zip(got, ([1, 1, 0], [1e-4, 1e-4, 0], [2e-4]), strict=True):
+        np.testing.assert_allclose(np.ravel(each), want, rtol=0.1)
+
+
+def test_a_rarely_used_expert_keeps_its_gradient():
+    target = TARGET * np.where(np.arange(64) < 20, 1e-12, 1)[:, None].astype(np.float32)
+    got, want = (
+        jax.jit(grad(lambda params, fn=fn: jnp.sum(fn(params, X) * target)))(PARAMS)["experts"]
+        for grad, fn in ((lambda fn: st.grad(fn, policy="fp8"), ragged), (jax.grad, looped))
+    )
+    assert l2_error(got[0], want[0]) < 0.08 and l2_error(got[2], want[2]) < 0.08

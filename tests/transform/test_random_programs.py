@@ -176,3 +176,46 @@ def test_unused_and_logged_values_change_no_bit_of_a_gradient(seed):
         return jax.jit(st.grad(loss, has_aux=True, policy=policy) if seed % 2 else st.autoscale(differentiate, policy))
 
     assert_same_bits(gradient(True)(weights, x)[0], gradient(False)(weights, x)[0])
+
+
+def with_own_rule(layer):
+    wrapped = jax.custom_vjp(layer)
+    wrapped.defvjp(lambda *args: (layer(*args), args), lambda args, g: jax.vjp(layer, *args)[1](g), optimize_remat=True)
+    return wrapped
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_wrapping_and_renaming_change_no_format_and_no_nan_vanishes(seed):
+    rng, policy = np.random.default_rng(seed), ["fp8", "int8", "fp8", "mxfp8"][seed % 4]
+    layers = [LAYERS[index] for index in rng.permutation(len(LAYERS))[:3]]
+    wrapped = [
+        wrap(layer)
+        for wrap, layer in zip(rng.permutation([jax.checkpoint, with_own_rule, jax.jit]), layers, strict=True)
+    ]
+    plain_keys, other_keys = ["a", "b", "c", "x"], rng.permutation(["kernel", "embedding", "params", "bias"]).tolist()
+    arrays = [normal(seed + i, 32, 32) / 8 for i in range(3)] + [normal(99, 32, 32)]
+
+    def problem(layers, keys):
+        def loss(params, batch):
+            x = batch[keys[3]]
+            for layer, key in zip(layers, keys, strict=False):
+                x = layer(x, params[key])
+            return jnp.mean((x - 1) ** 2), x
+
+        return jax.grad(loss, has_aux=True), dict(zip(keys[:3], arrays, strict=False)), {keys[3]: arrays[3]}
+
+    def formats(layers, keys):
+        """A recomputation repeats a layer's forward formats."""
+        fn, *args = problem(layers, keys)
+        rows = st.plan(fn, policy)(*args).products
+        owners = [keys.index(row["layer"]) if row["layer"] in keys else None for row in rows]
+        return {(owner, row["direction"], row["lhs"], row["rhs"]) for owner, row in zip(owners, rows, strict=True)}
+
+    assert formats(wrapped, other_keys) == formats(layers, plain_keys)
+
+    arrays[rng.integers(4)][0, rng.integers(16)] = np.nan
+    fn, *args = problem(wrapped, other_keys)
+    got, want = jax.jit(st.autoscale(fn, policy=policy))(*args), jax.jit(fn)(*args)
+    assert np.isnan(want[1]).any()
+    for ours, plain in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert np.isnan(ours)[np.isnan(plain)].all()

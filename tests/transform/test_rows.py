@@ -88,3 +88,19 @@ def test_padding_erases_no_gradient_that_a_custom_rule_recomputes():
     recomputing.defvjp(lambda *args: (block(*args), args), lambda args, g: jax.vjp(block, *args)[1](g))
     gradient = jax.grad(lambda params, x: jnp.sum((recomputing(params, x) @ params["head"])[:4] ** 2))
     assert l2_error(jax.jit(st.autoscale(gradient, policy="fp8"))(PARAMS, PADDED), gradient(PARAMS, PADDED)) < 0.25
+
+
+@pytest.mark.parametrize("policy", ["fp8", "fp8_blockwise"])
+@pytest.mark.parametrize("key", ["features", "embedding", "kernel", "params"])
+def test_no_name_makes_a_batch_a_weight(key, policy):
+    x = normal(0, 8, 32) * np.float32([[1]] * 7 + [[1e6]])
+    for layer in (lambda p, batch: batch[key] @ p["first"], lambda p, batch: (p["first"].T @ batch[key].T).T):
+        got = jax.jit(st.autoscale(layer, policy=policy))(PARAMS, {key: x})
+        assert 0.01 < l2_error(got[:7], x[:7] @ PARAMS["first"]) < 0.06
+
+
+def test_nor_does_its_gradient():
+    x = normal(0, 8, 32) * np.float32([[1]] * 7 + [[1e6]])
+    saliency = st.grad(lambda batch, p: jnp.sum(jnp.tanh(batch["x"] @ p["first"])), policy="fp8")
+    want = jax.grad(lambda x: jnp.sum(jnp.tanh(x @ PARAMS["first"])))(x)
+    assert l2_error(jax.jit(saliency)({"x": x}, PARAMS)["x"][:7], want[:7]) < 0.15

@@ -18,7 +18,9 @@ _LEAST_SQUARABLE = np.float32(2.0**-40)
 
 
 @functools.partial(jax.jit, static_argnames=("format", "axes", "kept"))
-def largest_norms(x: jax.Array, scale: jax.Array, format: Format, axes: tuple[int, ...], kept: tuple[int, ...]) -> jax.Array:
+def largest_norms(
+    x: jax.Array, scale: jax.Array, format: Format, axes: tuple[int, ...], kept: tuple[int, ...]
+) -> jax.Array:
     """The L2 norms along `axes`, and then their maximum over all but the `kept` axes. x fits the format's scale."""
     largest = (jnp.max(scale, axes, keepdims=True) if scale.ndim else scale) * np.float32(format.largest)
     # Where the squares leave float32's range, the largest entry has to do.

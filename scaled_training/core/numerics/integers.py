@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -47,13 +47,13 @@ class Recipe:
       balances: whether each term's size is shared between the operands. That suits a sum over examples, where one
         example may be far larger than the rest, or be masked out by a gradient of zero.
       is_stochastic: for each operand, whether it rounds stochastically.
-      on_rounded: is shown each operand's side, its values, and what they were rounded to.
+      on_rounded: is shown each operand's side, and a function that gives its values before and after, and its scales.
     """
 
     hadamard_size: int
     balances: bool
     is_stochastic: tuple[bool, ...]
-    on_rounded: Callable[[int, jax.Array, Rows], None]
+    on_rounded: Callable[[int, Callable[[], tuple[jax.Array, ...]]], None]
 
 
 def matmul(a: jax.Array, b: jax.Array, numbers: Any, recipe: Recipe, result: Any) -> jax.Array:
@@ -63,7 +63,7 @@ def matmul(a: jax.Array, b: jax.Array, numbers: Any, recipe: Recipe, result: Any
         a, b = map(_as_rows, operands, *numbers)
         if recipe.balances:
             a, b = _balanced(a, b, _largest(a, 1), _largest(b, 1))
-        lhs, rhs = _rounded_operands(a, b, recipe)
+        lhs, rhs = _rounded_operands(a, b, recipe, tuple(map(_is_transposed, operands, numbers[0])))
         product = _sums(lhs.data, rhs.data) * lhs.scales * _column_scales(rhs, a, recipe)
         return product.astype(result.dtype).reshape(result.shape)
 
@@ -87,7 +87,7 @@ def ragged_matmul(a: jax.Array, b: jax.Array, sizes: jax.Array, numbers: Any, re
 def _multiply_by_groups(a: jax.Array, b: jax.Array, sizes: jax.Array, recipe: Recipe) -> jax.Array:
     """Each row of `(rows, terms)` by its group's matrix in `(groups, columns, terms)`."""
     numbers = lax.RaggedDotDimensionNumbers((((1,), (2,)), ((), ())), [0], [0])
-    lhs, rhs = _rounded_operands(a, b, recipe)
+    lhs, rhs = _rounded_operands(a, b, recipe, (False, False))
     sums = jnp.zeros(())
     for part in _short_sums(lhs.data.shape[-1]):
         sums += _ragged_sums(lhs.data[..., part], rhs.data[..., part], sizes, numbers)
@@ -108,7 +108,8 @@ def _sum_within_groups(a: jax.Array, b: jax.Array, sizes: jax.Array, recipe: Rec
     divisor = group_sizes.at[groups].get(mode="clip")
     a, b = (x / divisor for x in _balanced(a, b, a_largest, b_largest))
 
-    lhs, rhs = _rounded_operands(a, b, dataclasses.replace(recipe, hadamard_size=0))  # it would mix the groups
+    unmixed = dataclasses.replace(recipe, hadamard_size=0)  # a Hadamard transform would mix the groups
+    lhs, rhs = _rounded_operands(a, b, unmixed, (True, True))
     ends, sums = jnp.cumsum(sizes), jnp.zeros(())
     for part in _short_sums(a.shape[-1]):
         sizes_in_part = jnp.diff(jnp.clip(ends, part.start, part.stop), prepend=part.start).astype(sizes.dtype)
@@ -152,13 +153,29 @@ def _column_scales(rhs: Rows, a: jax.Array, recipe: Recipe) -> jax.Array:
     return jnp.swapaxes(rhs.scales, -1, -2) / _mixed_size(a, recipe)
 
 
-def _rounded_operands(a: jax.Array, b: jax.Array, recipe: Recipe) -> list[Rows]:
+def _is_transposed(x: jax.Array, contracting: Sequence[int]) -> bool:
+    return x.ndim - 1 not in contracting
+
+
+def _rounded_operands(a: jax.Array, b: jax.Array, recipe: Recipe, were_transposed: Sequence[bool]) -> list[Rows]:
     operands = []
     for side, x in enumerate((a, b)):
-        mixed = _mixed(x, _mixed_size(x, recipe))
-        operands.append(_round_rows(mixed, recipe.is_stochastic[side]))
-        recipe.on_rounded(side, mixed, operands[-1])
+        size = _mixed_size(x, recipe)
+        mixed = _mixed(x, size)
+        rounded = _round_rows(mixed, recipe.is_stochastic[side])
+        # A GPU should transpose these bytes, and not all that leads to them.
+        is_transposed = were_transposed[side] and size == 1
+        data = scheduling.row_major(rounded.data.mT).mT if is_transposed else scheduling.row_major(rounded.data)
+        operands.append(Rows(scheduling.contiguous_rows(data), rounded.scales))
+        recipe.on_rounded(side, functools.partial(_before_and_after, x, operands[-1], size))
     return operands
+
+
+def _before_and_after(x: jax.Array, rounded: Rows, size: int) -> tuple[jax.Array, ...]:
+    """With the Hadamard transform undone, which shows what one large feature has cost the others."""
+    groups = (rounded.data * rounded.scales).reshape(*x.shape[:-1], -1, size)
+    unmixed = groups if size == 1 else jnp.matmul(groups, signed_hadamard(size).T / size, precision="highest")
+    return x, unmixed.reshape(rounded.data.shape)[..., : x.shape[-1]], rounded.scales
 
 
 @functools.partial(jax.jit, static_argnames="size")
@@ -186,7 +203,7 @@ def _round_rows(x: jax.Array, is_stochastic: bool) -> Rows:
     steps = x * (LARGEST / largest)
     if is_stochastic:
         steps = jnp.clip(jnp.floor(steps + noise.uniform(noise.content_noise(x, largest))), -LARGEST, LARGEST)
-    return Rows(scheduling.contiguous_rows(jnp.round(steps).astype(jnp.int8)), largest / LARGEST)
+    return Rows(jnp.round(steps).astype(jnp.int8), largest / LARGEST)
 
 
 def _sums(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 
 from ..xla.mesh import explicit_spec
-from .blocks import split_blocks
 from .bits import EXPONENT_MASK, MANTISSA_BITS, from_bits
+from .blocks import split_blocks
 
 # Bit patterns are unsigned, and shifted past the sign. A GPU's compiler builds each signed maximum anew, with Triton.
 _ONE_BINADE = np.uint32(2 << MANTISSA_BITS)

@@ -53,7 +53,7 @@ def content_noise(x: jax.Array, context: jax.Array) -> jax.Array:
     Only their upper halves count, so that a sum in another order, as on another chip, seldom changes it.
     """
     own, around = (lax.bitcast_convert_type(each, jnp.uint32) >> 16 for each in (x, context))
-    return noise_bits(_mix(own) + around * _STEP_STRIDE, x.shape)
+    return noise_bits((own + around * _STEP_STRIDE) * _TENSOR_STRIDE, x.shape)
 
 
 def uniform(noise: jax.Array) -> jax.Array:

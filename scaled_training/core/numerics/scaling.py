@@ -21,10 +21,10 @@ from ..formats import BFLOAT16, E4M3, FLOAT32_MAX, Format
 from ..layout import PLAIN, Layout
 from ..xla.scheduling import barrier
 from . import rounding
+from .bits import EXPONENT_MASK, MANTISSA_BITS, bits_of, constant_bits, from_bits
 from .blocks import spread_blocks
 from .measuring import measure, measure_blocks, measure_rows
 from .noise import noise_bits
-from .bits import EXPONENT_MASK, MANTISSA_BITS, bits_of, constant_bits, from_bits
 
 BLOCK_SCALE_DTYPE = jnp.uint8  # the bits of an E8M0, a type that TPUs lack
 

@@ -30,16 +30,21 @@ def tracing_for_autoscale() -> contextlib.AbstractContextManager[Any]:
 STRICT_SCOPE = "scaled_training.strict"
 TAG_PREFIX = "scaled_training.product_"
 _SCOPE = re.compile(r"scaled_training\.(scope|default)_(\d+)")
-_scope_policies: list[Policy] = []
+_POLICY_MARK = re.compile(r"scaled_training\.policy_(\d+)")
+_policies: list[Policy] = []
+
+
+def _number(policy: Policy) -> int:
+    """A trace holds only names, so a policy goes into it by its number."""
+    if policy not in _policies:
+        _policies.append(policy)
+    return _policies.index(policy)
 
 
 @contextlib.contextmanager
 def _scope(kind: str, policy: PolicyLike) -> Iterator[None]:
-    policy = Policy.of(policy)
-    if policy not in _scope_policies:
-        _scope_policies.append(policy)
     # JAX carries the name stack into the backward pass and through every other transform.
-    with jax.named_scope(f"scaled_training.{kind}_{_scope_policies.index(policy)}"):
+    with jax.named_scope(f"scaled_training.{kind}_{_number(Policy.of(policy))}"):
         yield
 
 
@@ -47,8 +52,8 @@ def _scope(kind: str, policy: PolicyLike) -> Iterator[None]:
 def policy_scope(policy: PolicyLike) -> Iterator[None]:
     """Runs part of a transformed function, and its gradient, under another policy.
 
-    A context manager and a decorator. The innermost scope wins, and its matmuls take its formats whatever they feed.
-    Outside `autoscale` it does nothing.
+    A context manager and a decorator. Outside `autoscale` it does nothing. The innermost scope wins. A matmul that
+    needs float32 keeps it, and a wider scope gives no matmul fewer bits than it had.
 
         with st.policy_scope("fp32"):
             logits = hidden @ head
@@ -65,7 +70,19 @@ def default_scope(policy: Policy) -> Any:
 def read_scope(name: str) -> tuple[Policy, bool] | None:
     """If an entry of the name stack is a scope's: its policy, and whether it is a `policy_scope`."""
     match = _SCOPE.fullmatch(name)
-    return (_scope_policies[int(match[2])], match[1] == "scope") if match else None
+    return (_policies[int(match[2])], match[1] == "scope") if match else None
+
+
+def mark_policy(x: jax.Array, policy: Policy | None) -> jax.Array:
+    """x, a stored parameter or a value in an optimizer's update. It tells an enclosing `autoscale` its policy."""
+    if policy is None or not inside_autoscale():
+        return x
+    return checkpoint_name(x, f"scaled_training.policy_{_number(policy)}")
+
+
+def read_policy_mark(name: Any) -> Policy | None:
+    match = _POLICY_MARK.fullmatch(name) if isinstance(name, str) else None
+    return _policies[int(match[1])] if match else None
 
 
 RESCALE = "scaled_training.rescale"

@@ -71,6 +71,16 @@ behind_p = _hint("behind", lambda x, other: lax.optimization_barrier((x, other))
 _row_major_p = _hint("row_major")
 
 
+def _through_words(x: jax.Array) -> jax.Array:
+    length = x.shape[-1]
+    padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -length % 4)])
+    words = lax.optimization_barrier(lax.bitcast_convert_type(padded.reshape(*x.shape[:-1], -1, 4), jnp.int32))
+    return lax.bitcast_convert_type(words, x.dtype).reshape(padded.shape)[..., :length]
+
+
+_contiguous_rows_p = _hint("contiguous_rows", lax.optimization_barrier, cpu=_same, cuda=_through_words)
+
+
 def _lower_row_major(context: mlir.LoweringRuleContext, x: Any) -> Any:
     # XLA gathers a sharded tensor to constrain its layout, and `jax.export` refuses the constraint.
     on_one_device = getattr(context.module_context.axis_context, "num_devices", None) == 1
@@ -146,11 +156,9 @@ def row_major(x: jax.Array) -> jax.Array:
     return _row_major_p.bind(x) if x.size > LARGE else x
 
 
-def contiguous_rows(x):
-    import os
-    m = os.getenv("I8", "")
-    if m == "rm": return kept_rounded(row_major(x))
-    if m == "rm2": return row_major(kept_rounded(row_major(x)))
-    if m == "flat": return kept_rounded(x.reshape(-1)).reshape(x.shape)
-    if m == "pack": return lax.bitcast_convert_type(kept_rounded(lax.bitcast_convert_type(x.reshape(*x.shape[:-1], -1, 4), jnp.int32)), jnp.int8).reshape(x.shape)
-    return kept_rounded(x)
+def contiguous_rows(x: jax.Array) -> jax.Array:
+    """x, an int8 operand with the contraction last, which INT8 tensor cores need last in memory too.
+
+    XLA folds a transpose into a Triton matmul, through any barrier. It can't once four entries share an int32.
+    """
+    return _contiguous_rows_p.bind(x)

@@ -98,11 +98,13 @@ def _convolve(step: Product, product: products.Product, a: Value, b: Value) -> V
 def _in_integers(op: Op[Product], sizes: list[Any], a: Value, b: Value) -> Value:
     step, dtype = op.step, op.step.result_format.dtype
 
-    def on_rounded(side: int, x: jax.Array, rounded: integers.Rows) -> None:
+    def on_rounded(side: int, parts: Any) -> None:
         op.observer.measured(step)
-        op.observer.rounded(step, SIDES[side], INT8, lambda: (x, rounded.data * rounded.scales, rounded.scales))
+        op.observer.rounded(step, SIDES[side], INT8, parts)
 
-    recipe = integers.Recipe(step.hadamard_size, step.balances, tuple(x.is_stochastic for x in step.operands), on_rounded)
+    recipe = integers.Recipe(
+        step.hadamard_size, step.balances, tuple(x.is_stochastic for x in step.operands), on_rounded
+    )
     if step.has(Trait.RAGGED):
         numbers = op.params["ragged_dot_dimension_numbers"]
         return Value(integers.ragged_matmul(a.float32, b.float32, sizes[0], numbers, recipe).astype(dtype), ())

@@ -27,7 +27,9 @@ def aligned(step: Product, operands: list[Value]) -> list[Value]:
     return operands
 
 
-def aligned_within_groups(step: Product, operands: list[Value], sizes: jax.Array) -> tuple[list[Value], aligning.Scales]:
+def aligned_within_groups(
+    step: Product, operands: list[Value], sizes: jax.Array
+) -> tuple[list[Value], aligning.Scales]:
     """The same for a ragged contraction, and the scales of each group's result."""
     taker = step.aligned_operand
     operands, moved = _split_off_scales(step, operands)

@@ -16,7 +16,25 @@ from ...core.numerics import bounding, groups, measuring, scaling
 from ...core.scaled_array import ScaledArray, checked, is_scaled
 from ...core.xla import scheduling
 from ...core.xla.mesh import explicit_spec
-from ..plan.steps import Bound, Cast, Custom, Formula, Keep, Measure, Move, Norms, Product, Purpose, Round, Send, Store, Transfer, Widen, WithoutRule, ZeroUnused
+from ..plan.steps import (
+    Bound,
+    Custom,
+    Descale,
+    Formula,
+    Keep,
+    Measure,
+    Move,
+    Norms,
+    Product,
+    Purpose,
+    Round,
+    Send,
+    Store,
+    Transfer,
+    Widen,
+    WithoutRule,
+    ZeroUnused,
+)
 from ..program import Node, Step
 from ..registry import Trait
 from .calls import CALL_RULES
@@ -30,7 +48,7 @@ _MOST_NARROW_TERMS = 16
 
 def rule_for(step: Step) -> Rule | None:
     """None for a step that runs as written, on true values."""
-    return _BY_TYPE.get(type(step)) or _BY_PRIMITIVE.get(step.origin.primitive)
+    return RULES.get(type(step)) or _BY_PRIMITIVE.get(step.origin.primitive)
 
 
 def _measure(op: Op[Measure], x: Value) -> list[Value]:
@@ -55,7 +73,7 @@ def _bound(op: Op[Bound], *values: Value) -> list[Value]:
     return [Value(bounding.row_scales(evaluate(step.formula), step.format, step.result.shape))]
 
 
-def _cast(op: Op[Cast], x: Value) -> list[Value]:
+def _descale(op: Op[Descale], x: Value) -> list[Value]:
     return [Value(x.wide.astype(op.step.result.dtype))]
 
 
@@ -192,12 +210,12 @@ def _updates_each_row_once(scatter: Step) -> bool:
     return is_by_row and is_single and scatter.params["mode"] is not lax.GatherScatterMode.CLIP
 
 
-_BY_TYPE: dict[type[Step], Rule] = {
+RULES: dict[type[Step], Rule] = {
     Product: multiply,
     Measure: _measure,
     Norms: _norms,
     Bound: _bound,
-    Cast: _cast,
+    Descale: _descale,
     Widen: _widen,
     ZeroUnused: _zero_unused,
     Round: _round,

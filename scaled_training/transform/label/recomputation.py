@@ -17,7 +17,9 @@ def mark_recomputed(flow: Flow, number: Numbering) -> None:
             continue
         reads_forward_values = gradients.isdisjoint(step.inputs) and not all(x.is_literal for x in step.inputs)
         if reads_forward_values and not isinstance(step, Link) and forward.issuperset(map(number, step.outputs)):
-            step.place = dataclasses.replace(step.place, is_backward=False, is_outermost_backward=False, is_recomputed=True)
+            step.place = dataclasses.replace(
+                step.place, is_backward=False, is_outermost_backward=False, is_recomputed=True
+            )
         else:
             gradients.update(step.outputs)
 

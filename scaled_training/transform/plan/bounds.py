@@ -29,9 +29,9 @@ from .steps import Formula
 
 # The range that each part of a bound spends, in powers of two. A matmul's covers the root of its contraction, columns
 # of uneven size, and room below its noise. A gate, or a gain for each feature, may be mostly far below its maximum.
-_MATMUL_BINADES, _GATE_BINADES, _SUM_BINADES = 13, 5, 1
+_MATMUL_BINADES, _GATE_BINADES = 13, 5
 LONGEST_CONTRACTION = 1 << 16
-_DEEPEST = 40  # steps between a tensor and the matmuls behind it
+_DEEPEST = 40  # steps between a tensor and the matmuls behind it, which also limits how many bounds are added up
 
 
 def _admits(format: Format, binades: int) -> bool:
@@ -120,7 +120,7 @@ class Bounds:
 
         if step.has(Trait.ADDS):
             left, right = step.inputs
-            return _plus(term(left), term(right, -sign if step.has(Trait.SUBTRACTS) else sign))
+            return _combined(jnp.add, [term(left), term(right, -sign if step.has(Trait.SUBTRACTS) else sign)])
         if step.has(Trait.MULTIPLIES):
             return _times(*map(factor, step.inputs))
         if step.has(Trait.DIVIDES) and math.prod(step.inputs[1].shape[rank:]) == 1:
@@ -187,7 +187,3 @@ def _larger(limits: Sequence[_Limit | None]) -> _Limit | None:
 
 def _times(*limits: _Limit | None) -> _Limit | None:
     return _combined(jnp.multiply, limits, sum)
-
-
-def _plus(*limits: _Limit | None) -> _Limit | None:
-    return _combined(jnp.add, limits, lambda spent: max(spent) + _SUM_BINADES * (min(spent) >= _MATMUL_BINADES))

@@ -43,15 +43,13 @@ def find_written(steps: Sequence[Step], draft: Draft) -> set[Node]:
 def find_recomputable(steps: Sequence[Step], draft: Draft, wait: Wait) -> set[Node]:
     """The values that cost less to compute again than to keep."""
     recomputable: set[Node] = set()
-    never = set(draft.streams)
+    never = draft.streams | draft.kept_operands
     for step in steps:
         if not step.place.is_differentiated or step.origin.has_effects:
             continue
-        if isinstance(step, Round) and step.format.bits == 8 and step.inputs[0] not in draft.weights:
-            continue  # to quantize it again takes a kernel, and saves only a byte for each entry
         if _is_fused(step) and not _finds_a_maximum(step):
             recomputable.update(step.outputs)
-        elif isinstance(step, Product) and _is_cheaper_to_multiply(step, wait):
+        elif isinstance(step, Product) and not step.is_for_speed and _is_cheaper_to_multiply(step, wait):
             recomputable.update(step.outputs)
             never.update(step.inputs)  # so that it comes out the same
     return recomputable - never

@@ -121,6 +121,8 @@ class Curves:
         if any(x.shape != node.shape for x in arguments | gradients if x is not None):
             return None
         values = intervals.apply(step, [x.values for x in operands])
+        if gradients and not arguments and values.low != values.high:  # and so does one that has passed a mask
+            return None
         return Curve(next(iter(arguments), None), next(iter(gradients), None), values)
 
     def _factored(self, addition: Step) -> Curve | None:

@@ -47,14 +47,14 @@ class Draft:
       held: the nodes that are not held in their traced type.
       copies: the narrower format that a node may be kept in.
       streams: nodes that cross memory in any case, and are never recomputed.
-      weights: the operands that are a layer's weight, before they are quantized.
+      kept_operands: operands that are never recomputed either. That would take a kernel of their own.
       loops: each forward scan, with its backward one.
     """
 
     held: dict[Node, Held] = dataclasses.field(default_factory=dict)
     copies: dict[Node, Format] = dataclasses.field(default_factory=dict)
     streams: set[Node] = dataclasses.field(default_factory=set)
-    weights: set[Node] = dataclasses.field(default_factory=set)
+    kept_operands: set[Node] = dataclasses.field(default_factory=set)
     loops: list[tuple[Scan, Scan]] = dataclasses.field(default_factory=list)
 
     def like(self, node: Node) -> Node:
@@ -90,7 +90,10 @@ class Draft:
         result = result or Node(node.aval.update(dtype=jnp.dtype(jnp.float32)))
         self.held[result] = held
         inputs = [node, *(step.result for step in steps)]
-        return [*steps, serving(served, Round, inputs, [result], format=format, purpose=purpose, is_bounded=bool(bound))]
+        return [
+            *steps,
+            serving(served, Round, inputs, [result], format=format, purpose=purpose, is_bounded=bool(bound)),
+        ]
 
     def bytes(self, node: Node) -> int:
         dtype = self.held[node].format.dtype if node in self.held else node.dtype

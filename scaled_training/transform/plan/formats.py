@@ -94,7 +94,9 @@ def _plan_product(step: Step, labels: Labels, role: Role) -> Product:
         )
         for side, format in enumerate(formats)
     )
-    is_wide = (_is_forward(step, role) and any(remedy.wide_result for remedy in remedies)) or _is_written_wide(step, labels, role)
+    is_wide = (_is_forward(step, role) and any(remedy.wide_result for remedy in remedies)) or _is_written_wide(
+        step, labels, role
+    )
     return step.as_a(
         Product,
         parameter=role.parameter,
@@ -104,6 +106,7 @@ def _plan_product(step: Step, labels: Labels, role: Role) -> Product:
         reason=reason,
         is_exact=any(remedy.is_exact for remedy in remedies),
         is_optimizers=Need.OPTIMIZER in role.needs,
+        is_for_speed=policy.tuned_for is not None,
         gives_scores=Need.SOFTMAX in role.needs and step not in labels.layers,
         gives_weight_gradient=role.gives_weight_gradient,
         early_operand=_early_operand(step, labels),

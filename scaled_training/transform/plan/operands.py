@@ -33,6 +33,7 @@ class Operands:
         self._body_of: dict[Node, Body] = {}
         self._quantized: dict[tuple[Node, Held, Body], Node] = {}
         self._masked: dict[tuple[Node, Node, int, Body], Node] = {}
+        self._bounded: set[Node] = set()
         self._measured: dict[Node, Node] = {}  # each operand whose rows were measured, and the tensor that it came from
 
     def declare(self, body: Body, inputs: Iterable[Node]) -> None:
@@ -44,24 +45,33 @@ class Operands:
             self.declare(body, step.outputs)
             self._bounds.add_step(step)
 
-    def prepare(self, product: Product, role: Role, body: Body) -> Product:
+    def prepare(self, product: Product, role: Role, weight: Node | None, body: Body) -> Product:
         """The product, reading its operands in their formats."""
         factors = []
         for node, operand, axis in zip(product.factors, product.operands, ragged_axes(product), strict=True):
-            waits_in_bfloat16 = self._is_wide_gradient(node) and between_products(role.policy) == BFLOAT16
+            # To keep an 8-bit activation costs only a byte for each entry.
+            is_kept = product.is_for_speed or (operand.format.bits == 8 and node is not weight)
+            waits_in_bfloat16 = self._is_loose_gradient(node) and between_products(role.policy) == BFLOAT16
             if axis is not None and operand.format.ceiling is not None:
                 node = self._without_unused_rows(node, product.inputs[2], axis, body)
             if operand.format.is_integer_rows and waits_in_bfloat16:
                 # Its two matmuls measure and quantize it in several passes, so it has to be written to memory.
                 node = self._quantize(node, Held(BFLOAT16), Purpose.ACTIVATION, body)
             factors.append(self._in_format(node, operand, body))
-        product = product.replace(inputs=factors + product.inputs[2:])
+            if is_kept and not operand.format.is_rounded_by_product:
+                self._draft.kept_operands.add(factors[-1])
+        lhs, rhs = (
+            dataclasses.replace(operand, is_bounded=node in self._bounded)
+            for node, operand in zip(factors, product.operands, strict=True)
+        )
+        product = product.replace(inputs=factors + product.inputs[2:], operands=(lhs, rhs))
         if self._has_bounded_rows(product):
             self._add_norms(product, body)
         return product
 
-    def _is_wide_gradient(self, node: Node) -> bool:
-        return node.is_tensor and node in self._labels.gradients and node not in self._draft.held
+    def _is_loose_gradient(self, node: Node) -> bool:
+        """One that the user has in bfloat16 counts too, as XLA may compute and write it in float32."""
+        return node.size > 1 and node in self._labels.gradients and node not in self._draft.held
 
     def _without_unused_rows(self, node: Node, sizes: Node, axis: int, body: Body) -> Node:
         key = node, sizes, axis, body
@@ -86,7 +96,9 @@ class Operands:
             bound = self._bounds.formula(node, wanted.format, wanted.row_axes) if wanted.row_axes else None
             self.append(body, self._draft.rounding(node, wanted, self._served(node, body), purpose, bound=bound))
             self._quantized[node, wanted, body] = body.steps[-1].result
-            if wanted.row_axes and bound is None:
+            if bound is not None:
+                self._bounded.add(body.steps[-1].result)
+            elif wanted.row_axes:
                 self._measured[body.steps[-1].result] = node
         return self._quantized[node, wanted, body]
 
@@ -115,7 +127,9 @@ class Operands:
 
         def norms(source: Node, operand: Node, format: Format, axes: tuple[int, ...], kept: tuple[int, ...]) -> Node:
             result = Node(jax.core.ShapedArray(tuple(operand.shape[axis] for axis in kept), jnp.float32))
-            self.append(body, [serving(product, Norms, [source, operand], [result], format=format, axes=axes, kept=kept)])
+            self.append(
+                body, [serving(product, Norms, [source, operand], [result], format=format, axes=axes, kept=kept)]
+            )
             return result
 
         self._bounds.add_matmul(

@@ -11,7 +11,7 @@ from .draft import Draft, Held, serving
 from .formats import between_products, plan_product
 from .operands import Body, Operands
 from .rows import has_row_scales
-from .steps import Cast, Custom, Move, Product, Purpose, Send, Store, Transfer, Widen, WithoutRule
+from .steps import Custom, Descale, Move, Product, Purpose, Send, Store, Transfer, Widen, WithoutRule
 
 
 class Rewriter:
@@ -97,16 +97,14 @@ class Rewriter:
         if product.formats[0].bits == 8 and not product.result.has_type(jnp.float32):
             # The backward pass can then keep what the matmul wrote, where the user's array would be one more copy.
             written = Node(product.result.aval.update(dtype=jnp.dtype(jnp.float32)))
-            casts = [serving(product, Cast, [written], product.outputs)]
+            casts = [serving(product, Descale, [written], product.outputs)]
             product = product.replace(outputs=[written])
-        if role.weight is not None:
-            self._draft.weights.add(self._aliased(role.weight))
         if product.is_quantized and product.result.has_type(jnp.float32):
             self._draft.held[product.result] = Held(
                 format, is_measured=format.ceiling is None, row_axes=() if has_row_scales(product) else None
             )
             self._allow_copy(product.result, role)
-        return [self._operands.prepare(product, role, body), *casts]
+        return [self._operands.prepare(product, role, role.weight and self._aliased(role.weight), body), *casts]
 
     def _allow_copy(self, node: Node, role: Role) -> None:
         """Lets the backward pass keep the node in fewer bits, if it can bear that."""

@@ -34,7 +34,9 @@ class _Forward:
         self._order = {step: index for index, step in enumerate(steps)}
         self.makers = {node: step for step in steps for node in step.outputs}
         self._own = {*self.makers, *carries}
-        self.kept = self._cut(self._own_among(needed), find_recomputable(steps, draft, wait), find_written(steps, draft))
+        self.kept = self._cut(
+            self._own_among(needed), find_recomputable(steps, draft, wait), find_written(steps, draft)
+        )
 
     def _own_among(self, nodes: Sequence[Node]) -> list[Node]:
         return [node for node in nodes if node in self._own]

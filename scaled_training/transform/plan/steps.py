@@ -20,6 +20,7 @@ class Operand:
     format: Format
     row_axes: tuple[int, ...] | None = None
     is_stochastic: bool = False
+    is_bounded: bool = False  # whether its scales come from a bound, with no pass that measures it
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -31,6 +32,7 @@ class Product(Step):
       reason: why it has these formats, in words.
       is_exact: whether a float32 product must use all of float32's bits, as accelerators don't by default.
       is_optimizers: whether it comes after the gradient, and runs as written.
+      is_for_speed: whether its policy is `auto`, which recomputes nothing that would take a kernel of its own.
       gives_scores: whether it multiplies two activations for a softmax, as attention does.
       gives_weight_gradient: whether its result waits for the optimizer.
       early_operand: the one that is likely to be ready long before the other.
@@ -44,6 +46,7 @@ class Product(Step):
     reason: str
     is_exact: bool
     is_optimizers: bool
+    is_for_speed: bool
     gives_scores: bool
     gives_weight_gradient: bool
     early_operand: int
@@ -70,7 +73,7 @@ class Measure(Step):
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Norms(Step):
-    """From a tensor and its quantized copy to its L2 norms along `axes`: the largest, for each index of the `kept` axes."""
+    """From a tensor and its quantized copy to its largest L2 norm along `axes`, for each index of the `kept` axes."""
 
     format: Format
     axes: tuple[int, ...]
@@ -119,7 +122,7 @@ class Round(Step):
     repeats: Node | None = None
 
 
-class Cast(Step):
+class Descale(Step):
     """From a matmul's data and scales to the 16-bit array that the user's program has there."""
 
     @property

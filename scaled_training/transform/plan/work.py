@@ -1,4 +1,4 @@
-"""How much of a plan's matmul work is narrow. A function whose products the policy can't reach is accurate in vain."""
+"""Counts a plan's matmul work: how much of it is 8-bit, and how much is inside kernels that no policy can enter."""
 
 from __future__ import annotations
 
@@ -8,64 +8,95 @@ from collections.abc import Iterator
 
 from jax.extend.core import jaxprs_in_params
 
-from ..transform.axes import factor_axes
-from ..transform.plan.steps import Product
-from ..transform.program import Program, Scan, Step
-from ..transform.registry import Trait
-from ..transform.trace import flatten
-from .naming import source_line
+from ..axes import factor_axes
+from ..program import Program, Scan, ShardMap, Step
+from ..registry import Trait
+from ..trace import flatten
+from .steps import Product
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Work:
-    """Multiplications. Each branch of a `cond` counts, and the body of a `while_loop` counts once.
+    """Floating-point operations, two for each term of a sum.
+
+    Each branch of a `cond` counts, and the body of a `while_loop` counts once.
 
     Attributes:
-      out_of_reach: the primitives that hide products from the policy, such as Pallas kernels, with their lines.
+      products: those of each matmul and convolution that the plan has formats for.
+      kernels: those of each step that hides its matmuls, such as a Pallas kernel. 0 where they can't be counted.
     """
 
-    narrow: int = 0
-    total: int = 0
-    out_of_reach: list[str] = dataclasses.field(default_factory=list)
+    products: dict[Product, int]
+    kernels: dict[Step, int]
 
     @classmethod
     def of(cls, program: Program) -> Work:
-        work = cls()
-        for step, times, kernel in _products(program, 1, None):
-            count = times * _multiplications(step)
-            work.total += count
-            work.narrow += count if isinstance(step, Product) and step.is_quantized else 0
-            name = kernel and f"{kernel.name} at {source_line(kernel)}"
-            if name and name not in work.out_of_reach:
-                work.out_of_reach.append(name)
+        work = cls({}, {})
+        for step, times in _runs(program):
+            if isinstance(step, Product):
+                work.products[step] = times * _of_product(step)
+            elif (operations := _of_kernel(step)) or step.has(Trait.KERNEL):
+                work.kernels[step] = times * operations
         return work
 
     @property
-    def narrow_share(self) -> float | None:
-        return self.narrow / self.total if self.total else None
+    def eight_bit_share(self) -> float | None:
+        """Of operands with 8 bits or fewer. None if there is no work."""
+        return self._share(sum(count for step, count in self.products.items() if step.formats[0].bits <= 8))
+
+    @property
+    def quantized_share(self) -> float | None:
+        """Of operands that the plan gives fewer than 32 bits."""
+        return self._share(sum(count for step, count in self.products.items() if step.is_quantized))
+
+    @property
+    def kernel_share(self) -> float | None:
+        return self._share(sum(self.kernels.values()))
+
+    def _share(self, operations: int) -> float | None:
+        total = sum(self.products.values()) + sum(self.kernels.values())
+        return operations / total if total else None
 
 
-def _products(program: Program, times: int, kernel: Step | None) -> Iterator[tuple[Step, int, Step | None]]:
-    """Each product, how often it runs, and any primitive that it is hidden in."""
+def _runs(program: Program, times: int = 1) -> Iterator[tuple[Step, int]]:
+    """Each step, and how often it runs on all devices together."""
     for step in program.steps:
-        if step.is_product:
-            yield step, times, kernel
+        yield step, times
         for inner in step.programs:
-            yield from _products(inner, times * _repetitions(step), kernel)
-        for jaxpr in jaxprs_in_params(step.params):
-            yield from _products(flatten(jaxpr), times * _repetitions(step), kernel or step)
+            yield from _runs(inner, times * _repetitions(step))
 
 
-def _repetitions(step: Step) -> int:
-    if isinstance(step, Scan):
-        return step.length
-    grid = getattr(step.params.get("grid_mapping"), "grid", ())  # of a Pallas kernel
-    return math.prod(size for size in grid if isinstance(size, int))
+def _repetitions(call: Step) -> int:
+    if isinstance(call, ShardMap):
+        return math.prod(call.params["mesh"].shape[axis] for axis in call.params["newly_manual_axes"])
+    return call.length if isinstance(call, Scan) else 1
 
 
-def _multiplications(product: Step) -> int:
+def _of_product(product: Step) -> int:
     (lhs, rhs), (_, rhs_axes) = product.factors, factor_axes(product)
     columns = math.prod(rhs.shape[axis] for axis in rhs_axes.free)
     if product.has(Trait.CONVOLVES):
-        return product.result.size * rhs.size // columns
-    return lhs.size * columns
+        return 2 * product.result.size * rhs.size // columns
+    return 2 * lhs.size * columns
+
+
+def _of_kernel(step: Step) -> int:
+    """By a Pallas kernel's own estimate, or else by the matmuls inside the step, on each point of any grid."""
+    if step.has(Trait.ATTENDS):
+        return _of_attention(step)
+    if estimate := getattr(step.params.get("cost_estimate"), "flops", 0):
+        return int(estimate)
+    total = 0
+    for jaxpr in jaxprs_in_params(step.params):
+        for inner, times in _runs(flatten(jaxpr)):
+            total += times * (_of_product(inner) if inner.is_product else _of_kernel(inner))
+    grid = getattr(step.params.get("grid_mapping"), "grid", ())
+    return total * math.prod(size for size in grid if isinstance(size, int))
+
+
+def _of_attention(step: Step) -> int:
+    """cuDNN's has two matmuls forward, and five backward. A causal mask skips half of each."""
+    queries, keys = step.inputs[:2]
+    has_heads_first = step.params["layout"] == 1
+    operations = 2 * queries.size * keys.shape[2 if has_heads_first else 1] * (5 if step.place.is_backward else 2)
+    return operations // 2 if "CAUSAL" in step.params["mask_type"].name else operations
