@@ -82,7 +82,7 @@ def test_it_finds_the_layer_whose_ordinary_rounding_is_amplified():
 
 
 def test_a_parameter_that_cannot_bear_being_stored_is_flagged():
-    params = {"frequencies": np.abs(normal(1, 16)), "w": normal(2, 16, 4)}
+    params = {"frequencies": np.abs(normal(1, 2, 16)), "w": normal(2, 16, 4)}
 
     def loss(params):
         return jnp.mean((jnp.sin(8000 * jax.lax.stop_gradient(params["frequencies"])) @ params["w"]) ** 2)

@@ -45,7 +45,7 @@ def test_it_prints_a_row_for_each_contender(monkeypatch, capsys):
     rows = {line.split()[0]: list(map(float, line.split()[1:])) for line in capsys.readouterr().out.splitlines()[3:]}
     assert list(rows) == ["float32", "flax-float16", "flax-fp8", "fp16", "fp8"]
     assert [rows["float32"][column] for column in (1, 3, 6)] == [1, 1, 1]
-    assert [rows[name][4] for name in ("float32", "fp16", "fp8")] == pytest.approx([12, 6, 4.07], abs=0.02)
+    assert [rows[name][4] for name in ("float32", "fp16", "fp8")] == pytest.approx([12, 6.03, 4.09], abs=0.02)
 
 
 @pytest.mark.parametrize("name", workloads("gpu"))

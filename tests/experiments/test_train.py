@@ -25,7 +25,7 @@ def test_the_workdir_of_a_finished_run(tiny, finished):
     assert summary["test_accuracy"] > 0.9
     params = 64 * 32 + 32 + 32 * 4 + 4
     assert summary["num_params"] == params
-    assert summary["state_bytes_per_param"] == pytest.approx(4, abs=0.03)
+    assert summary["state_bytes_per_param"] == pytest.approx(4 + 4 * 36 / params, abs=0.03)  # 36 float32 biases
     assert json.loads((finished / "config.json").read_text())["model"] == "Tiny"
     rows = tiny.metrics(finished)
     assert [row["step"] for row in rows] == [4, 6, 8, 12, 16, 18, 20, 24]

@@ -125,7 +125,7 @@ def test_the_state_is_narrow_and_sharded_before_the_next_tensor_is_read(llama, t
     expected = abstract_state(task, devices).arrays()
     assert not wide
     state = create_state(task, devices)
-    assert max(wide) < 50  # the scales
+    assert max(wide) < 100  # the norms' gains, and the scales
     kernel = nnx.to_pure_dict(state.train.params)["layers"]["mlp"]["up_proj"]["kernel"]
     assert (kernel.data.dtype, kernel.data.addressable_data(0).shape) == (np.float16, (1, 16, 24))
     for got, want in zip(*map(jax.tree.leaves, (state.arrays(), expected)), strict=True):
