@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from PIL import Image
 
 import scaled_training as st
-from support import E4M3, equations, l2_error, normal, random_variables
+from support import E4M3, equations, l2_error, normal, random_variables, scaled
 
 X = normal(0, 16, 8)
 
@@ -52,9 +52,10 @@ def nnx_model(outlier):
 @pytest.mark.parametrize("make_model", [linen_model, nnx_model])
 def test_it_names_the_layer_that_an_outlier_ruins_and_its_override_mends_it(make_model):
     apply, params = make_model(1e6)
+    params = scaled(params, np.float32)  # a stored weight has one scale
 
     def error(policy):
-        return l2_error(jax.jit(st.autoscale(apply, policy=policy))(params, X), apply(params, X))
+        return l2_error(jax.jit(st.autoscale(apply, policy=policy))(params, X), apply(st.asarray(params), X))
 
     report = st.report(apply, policy="fp8")(params, X)
     assert report.flagged_layers == ["second"] == report.worst_layers[:1]
@@ -71,7 +72,7 @@ def test_a_healthy_model_has_a_row_per_layer_and_direction_and_no_flag(tmp_path)
         assert (formats[layer, "forward"], formats[layer, "backward"]) == ("e4m3", "e4m3 e5m2")
     assert formats["third", "forward"] == formats["third", "backward"] == "bfloat16"
     assert (report.flagged_layers, report.without_rule, report.first_non_finite) == ([], [], None)
-    assert report.measured_rescales >= 6
+    assert report.measured_rescales == 4  # the input, two weights and a gradient. The other two scales are bounded.
     assert json.loads(json.dumps(report.to_dict(), allow_nan=False))["rows"] == report.rows
     report.plot(tmp_path / "ranges.png")
     with Image.open(tmp_path / "ranges.png") as image:
@@ -115,7 +116,7 @@ def test_it_sees_every_iteration_of_a_loop():
     def fn(x, weights):
         return jax.lax.scan(lambda x, w: (x @ w, None), x, weights)[0]
 
-    rows = st.report(fn)(X, np.float32([np.eye(8) * 2**10] * 3)).rows
+    rows = st.report(fn, "fp16")(X, np.float32([np.eye(8) * 2**10] * 3)).rows
     assert [row["iteration"] for row in rows] == [0, 1, 2]
     largest = [row["tensors"][0]["largest"] for row in rows]
     assert largest == pytest.approx(np.abs(X).max() * 2.0 ** np.array([0, 10, 20]), rel=1e-3)
@@ -142,4 +143,4 @@ def test_the_verdict_says_how_much_matmul_work_is_narrow():
 
     report = st.report(model, policy="fp8")(normal(0, 12, 16), normal(1, 16, 16))
     assert report.narrow_share == 0.25
-    assert "25% of the matmul work is narrow" in report.verdict and "pallas_call at test_report.py" in report.verdict
+    assert "25% of the matmul work is 8-bit" in report.verdict and "pallas_call at test_report.py" in report.verdict

@@ -191,7 +191,10 @@ def test_collectives_agree_on_a_scale_and_send_narrow_data(name):
     def fn(x):
         return COLLECTIVES[name](x @ np.eye(32, dtype=np.float32))
 
-    inside, around = per_device(st.autoscale(fn, strict=True)), st.autoscale(per_device(fn), strict=True)
+    inside, around = (
+        per_device(st.autoscale(fn, "fp16", strict=True)),
+        st.autoscale(per_device(fn), "fp16", strict=True),
+    )
     for transformed in (inside, around):
         sent = [
             e.invars[0].aval

@@ -109,7 +109,7 @@ def test_a_leftover_cast_is_named_by_its_line(weight):
             small = nn.Dense(1, dtype=jnp.float16, name="leftover")(hidden)
             return 1e-8 * small.astype(jnp.float32).mean() + weight * jnp.mean(hidden**2)
 
-    report = st.report(jax.grad(Model().apply))(random_variables(Model(), X), X)
+    report = st.report(jax.grad(Model().apply), "fp16")(random_variables(Model(), X), X)
     assert report.errors["params/leftover/bias"] == 1 and "params/leftover/bias" in report.flagged_outputs
     assert {"source": lines[0], "dtype": "float16", "layer": "leftover"} in report.flagged_casts
     assert f"No policy can help the float16 at {lines[0]}" in str(report) and not report.is_accurate
@@ -118,7 +118,7 @@ def test_a_leftover_cast_is_named_by_its_line(weight):
 def test_a_bfloat16_model_is_not_flagged():
     model = nn.Sequential([nn.Embed(13, 32, dtype=jnp.bfloat16), nn.gelu, nn.Dense(13, dtype=jnp.bfloat16)])
     params, loss = classification(model, TOKENS)
-    report = st.report(jax.value_and_grad(jax.checkpoint(loss)))(params, TOKENS)
+    report = st.report(jax.value_and_grad(jax.checkpoint(loss)), "fp16")(params, TOKENS)
     assert report.is_accurate and report.error > 1e-3
 
 
@@ -174,7 +174,7 @@ def test_a_whole_step_is_judged_by_the_gradient_that_it_uses():
 
 def test_complex_results_are_compared_and_integers_are_not_called_accurate():
     assert st.report(lambda x: jnp.fft.rfft((x * 1e-9).astype(jnp.float16).astype(jnp.float32)))(X).error == 1
-    report = st.report(lambda x: jnp.argmax(x @ x.T))(X)
+    report = st.report(lambda x: jnp.argmax(x @ x.T), "fp16")(X)
     assert not report.is_accurate and "NOT CHECKED" in report.verdict
 
 

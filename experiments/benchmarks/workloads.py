@@ -77,4 +77,5 @@ COMPILED_WORKLOADS = {
     "dit": Workload(DiT(**_FUSED), (128,), image_shape=(32, 32, 4)),
     "moe": Workload(MixtureOfExperts(**_FUSED), (8, 4096)),
     "resnet": Workload(ResNet(), (256,), image_shape=(224, 224, 3)),
+    "resnet-bf16": Workload(ResNet(jnp.bfloat16), (256,), image_shape=(224, 224, 3)),
 }

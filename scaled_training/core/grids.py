@@ -1,4 +1,4 @@
-"""The values that one entry can take, and how they are encoded. A new 8-bit float needs only a line in `GRIDS`."""
+"""The values that one entry can take, and how they are encoded. A new format is a line in `GRIDS`."""
 
 from __future__ import annotations
 
@@ -65,8 +65,17 @@ class Grid:
         return jnp.asarray(data).astype(jnp.float32)
 
 
+class SingleZeroFloat8(Grid):
+    """AMD's FNUZ kind, whose only NaN has the code of a negative zero. XLA's own cast may turn -0 into that NaN."""
+
+    def encode(self, x: jax.Array) -> jax.Array:
+        code = _magnitude_code(x, self)
+        signed = jnp.where((x < 0) & (code > 0), code | 0x80, code)
+        return lax.bitcast_convert_type(jnp.where(jnp.isfinite(x), signed, 0x80).astype(jnp.uint8), self.dtype)
+
+
 class ShortFloat16(Grid):
-    """An 8-bit float whose codes are float16's with fewer bits. A CPU shifts bits faster than it casts."""
+    """An 8-bit float whose codes are float16's with fewer bits. An accelerator casts to it, and a CPU shifts bits."""
 
     @property
     def _exponent_offset(self) -> np.float32:
@@ -78,12 +87,12 @@ class ShortFloat16(Grid):
         return _FLOAT16.nmant - self.mantissa_bits
 
     def encode(self, x: jax.Array) -> jax.Array:
-        return lax.platform_dependent(x, cpu=self.encode_by_shifting, default=super().encode)
+        return lax.platform_dependent(x, cpu=self.encode_on_cpu, default=super().encode)
 
     def decode(self, data: jax.Array) -> jax.Array:
         return lax.platform_dependent(data, cpu=self._decode_by_shifting, default=super().decode)
 
-    def encode_by_shifting(self, x: jax.Array) -> jax.Array:
+    def encode_on_cpu(self, x: jax.Array) -> jax.Array:
         if self._shift == 8:  # float16's upper byte
             code = lax.bitcast_convert_type(x.astype(jnp.float16), jnp.uint16) >> 8
         else:  # the last code is NaN
@@ -137,10 +146,7 @@ class HalfByteInteger(HalfByte):
 
 class HalfByteFloat(HalfByte):
     def _code(self, x: jax.Array) -> jax.Array:
-        magnitude = jnp.abs(x)
-        normal = (bits_of(magnitude) - constant_bits(self.smallest_normal / 2)) >> (MANTISSA_BITS - self.mantissa_bits)
-        subnormal = (magnitude * np.float32(1 / self.smallest)).astype(jnp.int32)
-        return jnp.where(magnitude < self.smallest_normal, subnormal, normal) | ((bits_of(x) >> 28) & 8)
+        return _magnitude_code(x, self) | ((bits_of(x) >> 28) & 8)
 
     def _computed(self, code: jax.Array) -> jax.Array:
         shift = _FLOAT16.nmant - self.mantissa_bits  # into float16's lowest exponents, subnormals included
@@ -153,7 +159,7 @@ class Logarithmic(HalfByte):
     """Zero, and a geometric series from 1. Its ratio is the root of two, so a new scale moves no value off it."""
 
     def values(self) -> np.ndarray:
-        return np.float32([0, *2 ** (np.arange(15) / 2)])  # type: ignore[return-value]
+        return np.array([0, *2 ** (np.arange(15) / 2)], np.float32)
 
     def locate(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The code at or below x, and the fraction of the way from there to the next."""
@@ -170,6 +176,14 @@ class Logarithmic(HalfByte):
         halves = (code << (MANTISSA_BITS - 1)) + constant_bits(0.75)  # 1, 1.5, 2, 3, ...
         values = from_bits(halves - (~code & 1) * (constant_bits(1.5) - constant_bits(ROOT_TWO)))
         return jnp.where(code == 0, 0, values)
+
+
+def _magnitude_code(x: jax.Array, grid: Grid) -> jax.Array:
+    """The exponent and mantissa bits of a value that lies on a grid of floats."""
+    magnitude = jnp.abs(x)
+    normal = (bits_of(magnitude) - constant_bits(grid.smallest_normal / 2)) >> (MANTISSA_BITS - grid.mantissa_bits)
+    subnormal = (magnitude * np.float32(1 / grid.smallest)).astype(jnp.int32)
+    return jnp.where(magnitude < grid.smallest_normal, subnormal, normal)
 
 
 def _floats(name: str, dtype: Any, ceiling: float | None, kind: type[Grid] = Grid, partner: str | None = None) -> Grid:
@@ -191,8 +205,8 @@ GRIDS = {
         _floats("float16", jnp.float16, 2.0**14),  # two bits of headroom, for a bound that was rounded down
         _floats("e4m3", jnp.float8_e4m3fn, 448.0, ShortFloat16),
         _floats("e5m2", jnp.float8_e5m2, 57344.0, ShortFloat16, partner="e4m3"),
-        _floats("e4m3fnuz", jnp.float8_e4m3fnuz, 240.0),
-        _floats("e5m2fnuz", jnp.float8_e5m2fnuz, 57344.0, partner="e4m3fnuz"),
+        _floats("e4m3fnuz", jnp.float8_e4m3fnuz, 240.0, SingleZeroFloat8),
+        _floats("e5m2fnuz", jnp.float8_e5m2fnuz, 57344.0, SingleZeroFloat8, partner="e4m3fnuz"),
         _floats("e2m1", jnp.float4_e2m1fn, 6.0, HalfByteFloat),
         _integers(jnp.int8, 8),
         _integers(jnp.int4, 4, HalfByteInteger),

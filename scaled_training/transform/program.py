@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
@@ -15,6 +16,7 @@ from .place import Place
 from .registry import Facts, Family, Trait, facts_of
 
 StepType = TypeVar("StepType", bound="Step")
+_is_subtype = functools.cache(jnp.issubdtype)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -52,7 +54,7 @@ class Node:
         return self.has_type(jnp.float32) and self.size > 1
 
     def has_type(self, kind: Any) -> bool:
-        return self.dtype is not None and jnp.issubdtype(self.dtype, kind)
+        return self.dtype is not None and _is_subtype(self.dtype, kind)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +116,7 @@ class Step:
 
     def has(self, traits: Trait) -> bool:
         """Whether its primitive has any of these traits."""
-        return bool(self.facts.traits.value & traits.value)
+        return bool(self.facts.trait_bits & traits._value_)  # the passes ask this very often, and `&` on flags is slow
 
     @property
     def is_product(self) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -222,6 +223,10 @@ class Facts:
     keeps_values_if: Callable[[Mapping[str, Any], Any], bool] | None = None
     function: Callable[..., Any] | None = None
     custom_rule: Callable[..., Any] | None = None
+
+    @functools.cached_property
+    def trait_bits(self) -> int:
+        return self.traits.value
 
 
 def _built_in() -> dict[str, Facts]:

@@ -83,7 +83,7 @@ def test_mx_blocks_agree_with_gfloat_given_their_scale(dtype, info):
 @pytest.mark.parametrize("dtype", NARROW)
 def test_stochastic_rounding_is_unbiased_and_picks_a_neighbour(dtype):
     format, draws = st.Format(dtype), 1 << 16
-    x = np.float32([1.0, 1.0001, 1.06, -1.3333, 300.7, 0.3 * max(format.smallest, 1e-30), -0.011])
+    x = np.float32([1.0, 1.0001, 1.06, -1.3333, 200.7, 0.3 * max(format.smallest, 1e-30), -0.011])
 
     @jax.jit
     def rounded(step):

@@ -1,5 +1,6 @@
 """That the benchmark runs and counts bytes rightly. Its timings are not judged here."""
 
+import importlib.util
 import json
 import re
 import subprocess
@@ -18,7 +19,7 @@ from scaled_training.experiments.benchmarks import check
 from scaled_training.experiments.benchmarks.check import correctness, speed
 from scaled_training.experiments.benchmarks.compiled import fine_tuning
 from scaled_training.experiments.benchmarks.compiled import measure as compiled_measure
-from scaled_training.experiments.benchmarks.compiled.cards import A100, H100, compile_step
+from scaled_training.experiments.benchmarks.compiled.cards import A100, H100, absent_mesh, compile_step
 from scaled_training.experiments.benchmarks.compiled.hlo import read_entry
 from scaled_training.experiments.benchmarks.compiled.roofline import kernels
 from scaled_training.experiments.benchmarks.contenders import NARROW_PRESETS, USUAL_CONTENDERS
@@ -53,7 +54,7 @@ def test_all_contenders_states_fit_on_one_accelerator(name):
     workload = workloads("gpu")[name]
     variables = jax.eval_shape(lambda: workload.model.init(jax.random.key(0), workload.batch()[0]))
     parameters = sum(leaf.size for leaf in jax.tree.leaves(variables))
-    each = [6 if name in NARROW_PRESETS else 12 for name in ("float32", *USUAL_CONTENDERS)]  # bytes, at most
+    each = [6 if name in ("auto", *NARROW_PRESETS) else 12 for name in ("float32", *USUAL_CONTENDERS)]  # bytes, at most
     assert parameters * sum(each) < 0.75 * 80e9  # JAX takes 75% of a card
 
 
@@ -172,13 +173,31 @@ def test_the_fine_tuning_table_is_of_llama_3_8b_with_a_bfloat16_baseline(monkeyp
     assert sum(kind.endswith("bf16") for kind in matmuls[0]) > 0.9 * len(matmuls[0])
 
 
-@pytest.mark.parametrize("name", COMPILED_WORKLOADS)
-def test_the_compiled_models_give_a_logit_for_each_label(name):
+# The measured scales and the bounded ones, in a model of one layer. A checkpoint's are made twice.
+SCALES = {
+    "llama": (16, 2),
+    "production": (30, 2),
+    "gpt": (14, 2),
+    "gpt2": (18, 3),
+    "vit": (13, 2),
+    "dit": (19, 2),
+    "moe": (27, 2),
+}
+
+
+@pytest.mark.parametrize("name", SCALES)
+def test_how_many_tensors_of_each_model_take_a_measuring_pass(name):
+    """Each is a pass over memory. If a change adds one, run the benchmark before you change these counts."""
     workload = COMPILED_WORKLOADS[name]
-    model = workload.model.clone(attention=None) if name == "production" else workload.model  # cuDNN needs its plugin
-    inputs, labels = jax.eval_shape(workload.batch)
-    logits, _ = jax.eval_shape(model.init_with_output, jax.random.key(0), inputs)
-    assert logits.shape[:-1] == labels.shape
+    model = workload.model.clone(layers=1)
+    model = model.clone(attention=None) if hasattr(model, "attention") else model  # cuDNN needs its plugin
+    inputs, targets = jax.eval_shape(workload.batch)
+
+    def loss(variables, inputs, targets):
+        return model.loss(model.apply(variables, inputs), targets)
+
+    plan = st.plan(jax.grad(loss), "fp8")(jax.eval_shape(model.init, jax.random.key(0), inputs), inputs, targets)
+    assert (plan.measured_scales, plan.bounded_scales) == SCALES[name]
 
 
 @pytest.mark.parametrize(
@@ -202,7 +221,7 @@ def test_bad_arguments(arguments, message, capsys):
 
 @pytest.fixture
 def run_check(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(speed, "check_workload", lambda platform: TINY)
+    monkeypatch.setattr(check, "check_workloads", lambda platform: {"small": TINY, "large": TINY})
     monkeypatch.setattr(speed, "_TURN_SECONDS", 0)
 
     def run(*contenders):
@@ -218,7 +237,8 @@ def test_the_check_passes_on_this_device_and_times_a_preset(run_check):
     assert {"storage", "rounding", "long sums", "rows apart", "training"} <= {
         row["check"] for row in results["checks"] if row["passed"]
     }
-    mixed, ours = results["timings"]
+    assert [row["model"] for row in results["timings"]] == ["small", "small", "large", "large"]
+    mixed, ours = results["timings"][2:]
     assert (mixed["contender"], mixed["time"], mixed["modelled"], ours["contender"]) == ("flax-bfloat16", 1, 1, "fp8")
     assert ours["memory"] < 1 and ours["step_ms"] > 0 and ours["modelled_ms"] > 0
 
@@ -253,6 +273,29 @@ def test_short_running_sums_fail(monkeypatch):
         assert correctness.long_sums_are_whole(st.Policy.of("fp8")).passed is passes
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the h100 extra, though no GPU")
+@pytest.mark.parametrize(("side", "is_whole"), [(128, False), (correctness.WHOLE_RESULT, True)])
+def test_xla_keeps_the_checks_long_sums_whole_on_a_card(side, is_whole):
+    """If it splits them, a short running sum passes."""
+    where = jax.NamedSharding(absent_mesh(H100), jax.P())
+    shapes = (side, correctness.LONG_SUM), (correctness.LONG_SUM, side)
+    lowered = jax.jit(st.autoscale(jnp.matmul, policy="fp8")).lower(
+        *(jax.ShapeDtypeStruct(shape, jnp.float32, sharding=where) for shape in shapes)
+    )
+    (gemm,) = (x for x in kernels(read_entry(lowered.compile({"xla_gpu_autotune_level": 0}).as_text())) if x.operations)
+    assert (gemm.instruction.results[0].size == side * side) == is_whole
+
+
+def test_on_a_card_the_check_has_that_shape_and_a_short_sum_fails(monkeypatch):
+    def truncated(policy, a, b):
+        assert (*a.shape, b.shape[1]) == (correctness.WHOLE_RESULT, correctness.LONG_SUM, correctness.WHOLE_RESULT)
+        return np.broadcast_to(summed_in(jnp.bfloat16, 256)(policy, a[:1], b), (len(a), b.shape[1]))
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(correctness, "_matmul", truncated)
+    assert correctness.long_sums_are_whole(st.Policy.of("fp8")).passed is False
+
+
 def test_an_integer_sum_that_overflows_fails(monkeypatch):
     def in_type(dtype):
         return lambda policy, a, b: (32 * a).astype(dtype) @ (32 * b).astype(dtype) / 32**2
@@ -278,7 +321,7 @@ def test_a_scale_that_rows_share_fails(monkeypatch):
 
 @pytest.mark.parametrize("last", [1.0, np.nan])
 def test_training_that_stalls_or_diverges_fails(last, monkeypatch):
-    monkeypatch.setattr(correctness, "_losses", {"float32": (2.0, 0.5), "fp8": (2.0, last)}.get)
+    monkeypatch.setattr(correctness, "_losses", {None: (2.0, 0.5), st.Policy.of("fp8"): (2.0, last)}.get)
     assert correctness.training_follows_float32(st.Policy.of("fp8")).passed is False
 
 

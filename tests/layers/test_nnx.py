@@ -107,7 +107,7 @@ def test_the_optimizer_trains_a_stock_model_with_statistics_and_dropout(step, po
 
 def test_a_model_can_itself_be_transformed():
     model, reference = Stock(), Stock()
-    assert 0 < worst_error(nnx.jit(lambda model: st.autoscale(model)(X))(model), call(reference, X)[0]) < 3e-3
+    assert 0 < worst_error(nnx.jit(lambda model: st.autoscale(model, "fp16")(X))(model), call(reference, X)[0]) < 3e-3
     assert model.dropout.rngs.count[...] == 1
 
 

@@ -56,8 +56,10 @@ def gradient(activation):
 
 
 def bounded(fn, *args, policy="fp8"):
-    rows = st.plan(fn, policy)(*args).products
-    return {(row["layer"], row["direction"]) for row in rows if row["lhs_scale"] == "bounded"}
+    """The layers whose input takes a bound in the forward pass, or whose gradient does in the backward one."""
+    rows, formats = st.plan(fn, policy)(*args).products, {"forward": "e4m3", "backward": "e5m2"}
+    sides = [(row, row[side], row[f"{side}_scale"]) for row in rows for side in ("lhs", "rhs")]
+    return {(row["layer"], row["direction"]) for row, *side in sides if side == [formats[row["direction"]], "bounded"]}
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
@@ -148,3 +150,12 @@ def test_a_wide_layer_with_a_few_large_features_is_as_accurate_as_when_measured(
     with_bounds = errors()
     monkeypatch.setattr(Bounds, "formula", lambda *_: None)
     assert np.all(with_bounds < 1.1 * errors())
+
+
+def test_bounds_reach_ragged_experts():
+    def loss(p, x):
+        hidden = jax.nn.gelu(lax.ragged_dot(x, jnp.stack([p["up"], -p["up"]]), np.int32([2, 5])))
+        return jnp.mean((lax.ragged_dot(hidden, jnp.stack([p["down"]] * 2), np.int32([2, 5])) @ p["head"]) ** 2)
+
+    assert bounded(jax.grad(loss), PARAMS, X) == {("down", "forward"), ("up", "backward")}
+    assert 0.02 < l2_error(jax.jit(st.grad(loss, policy="fp8"))(PARAMS, X), jax.grad(loss)(PARAMS, X)) < 0.15

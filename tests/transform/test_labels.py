@@ -181,7 +181,7 @@ def test_an_ambiguous_override_is_an_error_and_tags_resolve_it():
 
 def test_tagging_leaves_aux_that_is_no_array_as_it_is():
     aux = {"mode": "train", "type": jnp.float16, "count": 2**40}
-    assert st.grad(lambda params: (logits(params, X).sum(), aux), has_aux=True)(PARAMS)[1] == aux
+    assert st.grad(lambda params: (logits(params, X).sum(), aux), has_aux=True, policy="fp8")(PARAMS)[1] == aux
 
 
 def test_an_override_reaches_a_plain_weight_that_an_adapter_is_merged_into():

@@ -174,7 +174,7 @@ def transformer_plan(policy):
 
 
 @pytest.mark.parametrize(
-    ("policy", "size"), [("fp32", 39040), ("fp16", 22656), ("bf16", 20800), ("fp8", 23872), ("mxfp8", 20800)]
+    ("policy", "size"), [("fp32", 39040), ("fp16", 22656), ("bf16", 20800), ("fp8", 32064), ("mxfp8", 20800)]
 )
 def test_the_bytes_that_a_small_transformer_keeps(policy, size):
     params, loss = classification(Transformer(), TOKENS)
@@ -264,10 +264,10 @@ def test_a_plan_is_made_from_shapes_alone():
     plan = st.plan(step)(state, jax.ShapeDtypeStruct(TOKENS.shape, TOKENS.dtype))
     assert plan.state_bytes == sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
     assert plan.products == transformer_plan("fp8").products
-    assert {output["format"] for output in plan.outputs} == {"int32", "float16", "e4m3/32", "e5m2/32"}
+    assert {output["format"] for output in plan.outputs} == {"int32", "float32", "float16", "e4m3/32", "e5m2/32"}
     lines = [" ".join(line.split()) for line in str(plan).splitlines()]
     work = f"{2 * TOKENS.size * 32 * 64:,}"
-    assert f"Dense_1 forward e4m3 x e4m3 bounded, measured bfloat16 policy 1 {work}" in lines
+    assert f"Dense_0 forward e4m3 x e4m3 bounded, measured bfloat16 policy 1 {work}" in lines
     assert "Dense_2 forward bfloat16 x bfloat16 none bfloat16 feeds a softmax 1 26,624" in lines
     assert f"{plan.kept_bytes:,} bytes" in str(plan)
 

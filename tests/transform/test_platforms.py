@@ -12,7 +12,7 @@ import pytest
 from jax import lax
 
 import scaled_training as st
-from scaled_training.core.xla import chips
+from scaled_training.core.xla import chips, scheduling
 from scaled_training.experiments.benchmarks.compiled import cards, hlo, roofline
 from support import COMPUTE_PRESETS, l2_error, normal, worst_error
 
@@ -133,6 +133,32 @@ def test_the_kernels_that_xla_compiles_for_each_card(capability, policy, count, 
     assert text.count("ALG_DOT_ANY_F8_ANY_F8_F32") == (3 if "cublas" in kernel else 0)
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the h100 extra, though no GPU")
+@pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_int8_operands_lie_in_memory_with_their_contraction_last(is_ragged, count):
+    mesh = cards.absent_mesh(cards.A100, count)
+    w = jax.ShapeDtypeStruct((2, 512, 768)[not is_ragged :], jnp.float32, sharding=jax.NamedSharding(mesh, jax.P()))
+    x = jax.ShapeDtypeStruct((4096, 512), jnp.float32, sharding=jax.NamedSharding(mesh, jax.P(*mesh.axis_names)))
+    matmul = (lambda x, w: lax.ragged_dot(x, w, np.int32([1000, 3096]))) if is_ragged else jnp.matmul
+    text = jax.jit(gradients("int8", matmul)).lower({"w": w}, x).compile({"xla_gpu_autotune_level": 0}).as_text()
+    dots = re.findall(r"= s32\S+ dot\((\S+), (\S+)\).*lhs_contracting_dims=.(\d).*rhs_contracting_dims=.(\d)", text)
+    minor_axes = dict(re.findall(r"(%\S+) = s8\[\S*\]\{(\d).* parameter", text))
+    assert [[minor_axes[a], minor_axes[b]] == axes for a, b, *axes in dots] == [True] * 3
+
+
+def test_a_gpu_gets_int8_operands_through_words_that_hold_the_same_bytes():
+    assert lowered("cuda", gradients("int8"), PARAMS, X).count("optimization_barrier %") >= 6
+    codes = np.arange(-21, 21, dtype=np.int8).reshape(2, 3, 7)
+    np.testing.assert_array_equal(scheduling._through_words(codes), codes)
+
+
+@pytest.mark.parametrize(("platform", "dtype"), [("rocm", "f8E4M3FNUZ"), ("cuda", "bf16"), ("tpu", "bf16")])
+def test_only_amd_is_sent_matmuls_in_its_formats(platform, dtype):
+    policy = st.Policy(operands="e4m3fnuz", gradient_operands="e5m2fnuz")
+    assert types(lowered(platform, st.autoscale(jnp.matmul, policy=policy), X, PARAMS["w"])) == [(dtype, dtype)]
+
+
 @pytest.fixture
 def as_the_newest_card(monkeypatch):
     """The CPU runs the code that is meant for a GPU, with plain arithmetic for the two kernels that it lacks."""
@@ -210,7 +236,7 @@ def test_a_block_scale_is_a_byte_that_reads_as_e8m0():
 
 def test_specialized_code_can_be_mapped_and_close_over_tracers():
     def shifted(x, up, down):
-        return chips.specialize(lambda x: x + up, {lambda chip: chip.platform == "cpu": lambda x: x - down}, x)
+        return chips.specialize(lambda x: x + up, {lambda target: target.platform == "cpu": lambda x: x - down}, x)
 
     sign = -2 if jax.default_backend() == "cpu" else 1
     mapped = jax.vmap(shifted, (None, 0, 0))

@@ -116,7 +116,8 @@ def long_sums_are_whole(policy: st.Policy) -> Result:
         error = _error(_matmul(policy, a, b), a.astype(np.float64) @ b)
     else:
         # Every format holds these values. One row is repeated, so that NumPy has few sums to make.
-        row, b = (np.random.default_rng(0).choice(np.float32([1, 1.5]), shape) for shape in _long_sum_shapes())
+        values = np.array([1, 1.5], np.float32)
+        row, b = (np.random.default_rng(0).choice(values, shape) for shape in _long_sum_shapes())
         got, limit = _matmul(policy, np.broadcast_to(row, b.shape[::-1]), b), 1e-3
         error = _error(got, np.broadcast_to(row.astype(np.float64) @ b, got.shape))
     return Result(error < limit, f"sums of {len(b):,} terms are off by {error:.2g}; the limit is {limit}")

@@ -90,7 +90,7 @@ class _Fused(Model):
 
     @nn.nowrap
     def positioned(self, x: jax.Array) -> jax.Array:
-        return x + nn.Embed(*x.shape[1:], dtype=self.dtype)(jnp.arange(x.shape[1]))
+        return x + nn.Embed(x.shape[1], x.shape[2], dtype=self.dtype)(jnp.arange(x.shape[1]))
 
     @nn.nowrap
     def head(self, features: int, x: jax.Array) -> jax.Array:

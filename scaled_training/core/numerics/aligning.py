@@ -10,10 +10,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from ..formats import Format
 from . import rounding
-from .bits import MANTISSA_BITS, bits_of, constant_bits, from_bits
+from .bits import MANTISSA_BITS, constant_bits, from_bits
 from .groups import group_of_rows
 
 Scales = tuple[jax.Array, ...]
@@ -24,7 +25,7 @@ def align(data: jax.Array, scales: Scales, format: Format, axes: tuple[int, ...]
     """The same values under scales that are constant along these axes: the largest product of the given ones."""
     exponents = _exponent_sums(scales)
     largest = jnp.max(exponents, axes, keepdims=True)
-    return _shifted(data, exponents - largest, format), _factors(largest, len(scales))
+    return _shifted(data, largest - exponents, format), _factors(largest, len(scales))
 
 
 @functools.partial(jax.jit, static_argnames="format")
@@ -33,16 +34,17 @@ def align_groups(data: jax.Array, scales: Scales, format: Format, sizes: jax.Arr
     exponents = _exponent_sums(scales)
     groups = group_of_rows(sizes, exponents.size)
     largest = jnp.maximum(jax.ops.segment_max(exponents.ravel(), groups, len(sizes)), len(scales))
-    shifts = exponents - largest.at[groups].get(mode="clip").reshape(exponents.shape)
+    shifts = largest.at[groups].get(mode="clip").reshape(exponents.shape) - exponents
     return _shifted(data, shifts, format), _factors(largest, len(scales))
 
 
 def _exponent_sums(scales: Scales) -> jax.Array:
-    return functools.reduce(jnp.add, (bits_of(scale) >> MANTISSA_BITS for scale in scales))
+    """Unsigned, as a GPU's compiler builds each signed maximum anew."""
+    return functools.reduce(jnp.add, (lax.bitcast_convert_type(x, jnp.uint32) >> MANTISSA_BITS for x in scales))
 
 
 def _shifted(data: jax.Array, shifts: jax.Array, format: Format) -> jax.Array:
-    factor = from_bits(constant_bits(1.0) + (jnp.clip(shifts, -127, 0) << MANTISSA_BITS))
+    factor = from_bits(constant_bits(1.0) - (jnp.minimum(shifts, 127) << MANTISSA_BITS))
     return rounding.nearest_data(rounding.decode(data) * factor, format)
 
 

@@ -88,7 +88,7 @@ def _logarithmic_data(x: jax.Array, grid: Logarithmic, noise: jax.Array | None) 
 
 def decode_as(data: jax.Array, format: Format, padding: int = 0) -> jax.Array:
     """A format's data as float32. This undoes `cast`."""
-    x = format.grid.decode(data)
+    x = format.grid.decode(data) if format.bits == 4 else decode(data)
     if padding:
         return x[..., :-1]
     return x if format.underflow_gain == 1 else jnp.where(x < 0, x * np.float32(-1 / format.underflow_gain), x)
@@ -119,8 +119,10 @@ def cast(x: jax.Array, format: Format, noise: jax.Array | None = None) -> jax.Ar
 def nearest_data(x: jax.Array, format: Format) -> jax.Array:
     """As `cast`, for a signed float of 8 bits or more. A GPU may skip this if a widening cast follows it."""
     grid = format.grid
-    if not isinstance(grid, ShortFloat16):
+    if format.bits > 8:
         return x.astype(format.dtype)
+    if not isinstance(grid, ShortFloat16):
+        return grid.encode(round_nearest(x, format))
     return lax.platform_dependent(
-        x, cpu=lambda x: grid.encode_by_shifting(round_nearest(x, format)), default=lambda x: x.astype(format.dtype)
+        x, cpu=lambda x: grid.encode_on_cpu(round_nearest(x, format)), default=lambda x: x.astype(format.dtype)
     )

@@ -20,6 +20,7 @@ class Interpreter:
     rule_for: Callable[[Step], Rule | None]
     observer: Observer
     constants: Mapping[Node, Any]
+    traces: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     def run(self, program: Program, given: Mapping[Node, Value]) -> list[Value]:
         values = _Values(self.constants, given)
@@ -34,7 +35,7 @@ class Interpreter:
         return [values.read(node) for node in program.outputs]
 
     def _apply(self, step: Step, values: "_Values") -> list[Value]:
-        op = Op(step, self.observer, {node: values.read(node) for node in step.captured()}, self.run)
+        op = Op(step, self.observer, {node: values.read(node) for node in step.captured()}, self.run, self.traces)
         rule = self.rule_for(step)
         if rule is None:
             operands = [values.read_wide(node) for node in step.inputs]

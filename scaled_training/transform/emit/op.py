@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Generic
 
 import jax
@@ -18,12 +18,16 @@ from .value import Value
 
 @dataclasses.dataclass(frozen=True)
 class Op(Generic[StepType]):
-    """`captured` are the values that the step's sub-programs read from outside, and `run` emits one of those."""
+    """`captured` are the values that the step's sub-programs read from outside, and `run` emits one of those.
+
+    `traces` are shared by the steps of one function.
+    """
 
     step: StepType
     observer: Observer
     captured: Mapping[Node, Value]
     run: Callable[[Program, Mapping[Node, Value]], list[Value]]
+    traces: dict[Hashable, Callable[..., Any]]
 
     @property
     def params(self) -> Any:
@@ -42,6 +46,12 @@ class Op(Generic[StepType]):
 
     def as_written(self, *values: Value) -> list[Value]:
         return [Value(result) for result in self.bind(*(value.wide for value in values))]
+
+    def traced_once(self, function: Callable[..., Any], *key: Hashable) -> Callable[..., Any]:
+        """The function of this step, or the same one of an earlier step that is alike. Most layers are."""
+        step = self.step
+        key = step.origin.primitive, tuple(step.params.items()), step.permutation, *key
+        return self.traces.setdefault(key, jax.jit(function, inline=True))
 
     def call(self, program: Program, *inputs: Value) -> list[Value]:
         arguments = dict(zip(program.inputs, inputs, strict=True))

@@ -39,7 +39,7 @@ def multiply(op: Op[Product], a: Value, b: Value, *groups: Value) -> list[Value]
     elif step.has(Trait.CONVOLVES):
         result = _convolve(step, product, *operands)
     else:
-        result = _matmul(op, product, operands, sizes)
+        result = _matmul(op, operands, sizes)
     result = result.holding(_held_narrow(step, result.data))
     op.observer.multiplied(op, (a, b), sizes, result)
     if step.result.dtype != jnp.float32:
@@ -73,14 +73,19 @@ def _product(
     return result
 
 
-def _matmul(op: Op[Product], product: products.Product, operands: list[Value], sizes: list[Any]) -> Value:
+def _matmul(op: Op[Product], operands: list[Value], sizes: list[Any]) -> Value:
     step = op.step
     if sums_within_groups(step):
         (a, b), group_scales = rows.aligned_within_groups(step, operands, sizes[0])
     else:
         (a, b), group_scales = rows.aligned(step, operands), ()
-    dtype, numbers = step.result_format.dtype, dimension_numbers(step)
-    data = products.matmul(product, a.data, b.data, dtype, numbers, is_ragged=step.has(Trait.RAGGED))
+    dtype = step.result_format.dtype
+
+    def of_data(a: jax.Array, b: jax.Array, sizes: list[Any]) -> jax.Array:
+        product = functools.partial(_product, op, sizes)
+        return products.matmul(product, a, b, dtype, dimension_numbers(step), is_ragged=step.has(Trait.RAGGED))
+
+    data = op.traced_once(of_data, dtype)(a.data, b.data, sizes)
     group_scales = tuple(jnp.expand_dims(scale, range(1, data.ndim)) for scale in group_scales)
     return Value(data, (*group_scales, *rows.result_scales(op, [a, b], data)))
 

@@ -25,7 +25,7 @@ from ..program import Node, Step
 from ..registry import Trait
 from . import intervals
 from .curves import Curves
-from .steps import Formula
+from .steps import Formula, ZeroUnused
 
 # The range that each part of a bound spends, in powers of two. A matmul's covers the root of its contraction, columns
 # of uneven size, and room below its noise. A gate, or a gain for each feature, may be mostly far below its maximum.
@@ -128,6 +128,8 @@ class Bounds:
             return _times(factor(step.inputs[0]), _Limit(reciprocal))
         if step.has(Trait.CHOOSES):
             return _larger(list(map(term, step.inputs[1:])))
+        if isinstance(step, ZeroUnused):
+            return self._magnitude(step.inputs[0], rank)
         if intervals.is_identity(step):
             return self._limit(step.inputs[0], rank, sign)
         if step.has(Trait.RESHAPES):

@@ -43,7 +43,9 @@ def find_written(steps: Sequence[Step], draft: Draft) -> set[Node]:
 def find_recomputable(steps: Sequence[Step], draft: Draft, wait: Wait) -> set[Node]:
     """The values that cost less to compute again than to keep."""
     recomputable: set[Node] = set()
-    never = draft.streams | draft.kept_operands
+    # A scan would stack a copy of every layer's weight.
+    operands = {node for node, is_weight in draft.kept_operands.items() if not (is_weight and wait is Wait.IN_A_STACK)}
+    never = draft.streams | operands
     for step in steps:
         if not step.place.is_differentiated or step.origin.has_effects:
             continue

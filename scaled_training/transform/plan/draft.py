@@ -47,14 +47,14 @@ class Draft:
       held: the nodes that are not held in their traced type.
       copies: the narrower format that a node may be kept in.
       streams: nodes that cross memory in any case, and are never recomputed.
-      kept_operands: operands that are never recomputed either. That would take a kernel of their own.
+      kept_operands: operands that are not worth a kernel that recomputes them, and whether each is a weight.
       loops: each forward scan, with its backward one.
     """
 
     held: dict[Node, Held] = dataclasses.field(default_factory=dict)
     copies: dict[Node, Format] = dataclasses.field(default_factory=dict)
     streams: set[Node] = dataclasses.field(default_factory=set)
-    kept_operands: set[Node] = dataclasses.field(default_factory=set)
+    kept_operands: dict[Node, bool] = dataclasses.field(default_factory=dict)
     loops: list[tuple[Scan, Scan]] = dataclasses.field(default_factory=list)
 
     def like(self, node: Node) -> Node:

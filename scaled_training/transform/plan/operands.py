@@ -49,8 +49,7 @@ class Operands:
         """The product, reading its operands in their formats."""
         factors = []
         for node, operand, axis in zip(product.factors, product.operands, ragged_axes(product), strict=True):
-            # To keep an 8-bit activation costs only a byte for each entry.
-            is_kept = product.is_for_speed or (operand.format.bits == 8 and node is not weight)
+            is_weight = node is weight
             waits_in_bfloat16 = self._is_loose_gradient(node) and between_products(role.policy) == BFLOAT16
             if axis is not None and operand.format.ceiling is not None:
                 node = self._without_unused_rows(node, product.inputs[2], axis, body)
@@ -58,8 +57,9 @@ class Operands:
                 # Its two matmuls measure and quantize it in several passes, so it has to be written to memory.
                 node = self._quantize(node, Held(BFLOAT16), Purpose.ACTIVATION, body)
             factors.append(self._in_format(node, operand, body))
-            if is_kept and not operand.format.is_rounded_by_product:
-                self._draft.kept_operands.add(factors[-1])
+            # To keep an 8-bit operand costs only a byte for each entry.
+            if (product.is_for_speed or operand.format.bits == 8) and not operand.format.is_rounded_by_product:
+                self._draft.kept_operands[factors[-1]] = is_weight
         lhs, rhs = (
             dataclasses.replace(operand, is_bounded=node in self._bounded)
             for node, operand in zip(factors, product.operands, strict=True)
