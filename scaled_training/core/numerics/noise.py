@@ -63,8 +63,8 @@ def uniform(noise: jax.Array) -> jax.Array:
 
 def noise_bits(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """uint32 of `shape`. The upper bits are the well-mixed ones."""
-    counter, stride = jnp.zeros(shape, jnp.uint32), int(_GOLDEN_RATIO)
-    for axis in reversed(range(len(shape))):
-        counter = counter + lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(stride)
-        stride = stride * shape[axis] % 2**32
-    return _mix(counter + seed)
+    # The seed comes first. XLA would merge the kernels of all tensors of a shape, to share a part that has no seed.
+    counter = jnp.broadcast_to(seed, shape)
+    for axis in range(len(shape)):
+        counter = (counter + lax.broadcasted_iota(jnp.uint32, shape, axis)) * _GOLDEN_RATIO
+    return _mix(counter)
