@@ -28,7 +28,7 @@ def make_plan(labels: Labels, plain_results: bool) -> Plan:
     draft = Draft()
     for node, leaf in zip(labels.program.inputs, labels.arguments, strict=True):
         if leaf.stored:
-            draft.held[node] = Held(leaf.stored, leaf.scale_axes)
+            draft.held[node] = Held(leaf.stored, leaf.scale_axes, is_given=True)
     program = Rewriter(labels, draft).rewrite(labels.program.pruned())
     plan_loops(draft)
     program = program.pruned()

@@ -19,6 +19,7 @@ class Held:
     Attributes:
       scale_axes: how many leading axes its scale is stacked along.
       is_measured: whether its scale fits it. A float16 convolution's result has room to spare, and is no operand yet.
+      is_given: whether it came as an argument. Its data may then be far below its format's ceiling.
       row_axes: the axes that one scale spans, if it has a scale for each row. A product's result has none to tell.
     """
 
@@ -26,6 +27,7 @@ class Held:
     scale_axes: int = 0
     is_measured: bool = True
     row_axes: tuple[int, ...] | None = None
+    is_given: bool = False
 
     @property
     def can_move(self) -> bool:

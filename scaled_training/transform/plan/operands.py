@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 
-from ...core.formats import BFLOAT16, FLOAT32, Format
+from ...core.formats import BFLOAT16, FLOAT16, FLOAT32, Format
 from ..axes import factor_axes, ragged_axes
 from ..label import Labels, Role
 from ..program import Node, Step
@@ -82,7 +82,10 @@ class Operands:
 
     def _in_format(self, node: Node, operand: Operand, body: Body) -> Node:
         is_typed_so = operand.format.ceiling is None and node.dtype == operand.format.dtype
-        is_ready = is_typed_so or self._draft.held.get(node) == Held(operand.format)
+        # A float16 convolution shifts its operands down from the ceiling, and would flush data that is far below it.
+        needs_full_range = operand.format == FLOAT16 and body.current.has(Trait.CONVOLVES)
+        ready = Held(operand.format), Held(operand.format, is_given=not needs_full_range)
+        is_ready = is_typed_so or self._draft.held.get(node) in ready
         if is_ready or operand.format == FLOAT32 or operand.format.is_rounded_by_product:
             return node
         return self._quantize(node, Held(operand.format, row_axes=operand.row_axes), Purpose.OPERAND, body)
