@@ -43,7 +43,7 @@ def nbytes(tree):
 )
 def test_their_bits_never_change_and_the_rest_trains(policy, step, size):
     state = start = create(policy)
-    assert nbytes(state.params["hidden"]["kernel"]) == 64 * 64 * size + 4 + 8  # a scale and a guard
+    assert nbytes(state.params["hidden"]["kernel"]) == 64 * 64 * size + 8  # a guard
     assert nbytes(state.opt_state) == nbytes(create(policy, {"head": PARAMS["head"]}, ()).opt_state)
     compiled, losses = jax.jit(step).lower(state).compile(), []
     for _ in range(20):

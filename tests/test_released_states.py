@@ -149,3 +149,14 @@ def test_moments_that_must_now_be_wide_keep_their_values(archive, name):
     assert getattr(state, "opt_state", state).inner_state[0].nu["kernel"].data.dtype == np.float32
     with np.load(archive / f"2/{name}.npz") as saved:
         assert_same_bits(st.tree.leaves(state), list(saved.values()))
+
+
+@pytest.mark.parametrize("smallest", [0.25, 1e-7])
+def test_a_parameter_that_filled_float16s_range_loses_no_bit_and_then_holds_its_values(smallest):
+    old = st.as_scaled_array(np.float32([[1, smallest], [0.5, 0.3]]))
+    state = st.TrainState.create(apply_fn=None, params=np.zeros((2, 2), np.float32), tx=optax.sgd(0.1), policy="fp16")
+    opened = serialization.from_bytes(state.params, serialization.to_bytes(old))
+    np.testing.assert_array_equal(opened, old)
+    assert (opened.scale == 1) == (smallest == 0.25)
+    stepped = state.replace(params=opened).apply_gradients(grads=np.ones((2, 2), np.float32)).params
+    np.testing.assert_allclose(stepped.data, np.asarray(old) - 0.1, rtol=1e-3)

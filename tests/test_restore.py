@@ -82,6 +82,16 @@ def test_an_abstract_target_is_placed_on_the_current_mesh(float32):
     assert l2_error(weights, float32[1].params["value"]["weights"]) < 3e-4
 
 
+@pytest.mark.parametrize("frozen", [st.Format("e4m3"), st.Policy.of("nvfp4").operands])
+def test_scales_come_back_out_of_their_guards(frozen, tmp_path):
+    params = {"frozen": normal(0, 4, 32), "tiny": 1e-9 * normal(1, 4, 32)}
+    policy = dataclasses.replace(st.Policy.of("fp8"), frozen=frozen)
+    stored = st.TrainState.create(apply_fn=None, params=params, tx=TX, policy=policy, frozen="frozen").params
+    path = save(tmp_path / "saved", stored)
+    assert_same_bits(st.restore(path, jax.eval_shape(lambda: stored)), stored)
+    assert_same_bits(st.restore(path, params), st.asarray(stored))
+
+
 ODD = st.Policy(params=st.Format("int4", (2, 24)), first_moment="bfloat16", second_moment=st.Format("e4m3", 24))
 
 
@@ -125,3 +135,27 @@ def test_what_does_not_fit_is_named(float32, tmp_path):
 def test_a_tensor_may_have_the_name_of_a_boxs_field(hold, tmp_path):
     tree = {"value": hold(normal(0, 40)), "scale": normal(1, 40)}
     assert_same_bits(st.restore(save(tmp_path / "saved", tree), jax.tree.map(jnp.zeros_like, tree)), tree)
+
+
+def test_a_cast_may_round_but_not_truncate_wrap_or_overflow(tmp_path):
+    saved = {
+        "float": np.float32([0.5, 1e5]),
+        "scaled": st.as_scaled_array(jnp.ones(2)),
+        "int": np.int32([1, 300]),
+        "rate": 0.5,
+    }
+    path = save(tmp_path / "saved", saved)
+    for name, dtype in [
+        ("float", np.int32),
+        ("scaled", np.int32),
+        ("int", bool),
+        ("int", np.uint8),
+        ("float", np.float16),
+    ]:
+        for target in (np.zeros(2, dtype), jax.ShapeDtypeStruct((2,), dtype)):
+            with pytest.raises(ValueError, match=rf"{name} is \w+ in the checkpoint, and the target's {target.dtype}"):
+                st.restore(path, {name: target})
+    with pytest.raises(ValueError, match="can't hold its values"):
+        st.restore(path, {"rate": 0})
+    got = st.restore(path, {"float": jnp.zeros(2, jnp.bfloat16), "int": jnp.zeros(2, np.int16)})
+    assert_same_bits(got, {"float": saved["float"].astype(jnp.bfloat16), "int": np.int16([1, 300])})

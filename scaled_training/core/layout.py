@@ -55,6 +55,16 @@ class Layout(NamedTuple):
         return self.named_format is not None and self.named_format.scale is not None
 
     @property
+    def has_tensor_scale(self) -> bool:
+        """Whether one scale covers the whole tensor, alone or above those of its blocks."""
+        return self.block_size is None or self.has_outer_scale
+
+    @property
+    def is_parameter(self) -> bool:
+        """Whether a train state has stored it."""
+        return self.policy is not None
+
+    @property
     def scale_key(self) -> str:
         """The scale's name as a leaf, such as `scale_32_unsigned`. Orbax saves names, but no layout.
 

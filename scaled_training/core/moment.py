@@ -88,8 +88,9 @@ class Moment(ScaledArray):
     @classmethod
     def tree_unflatten(cls, static: Any, children: Sequence[Any]) -> Moment:
         data, *scale = children
-        moment = cls(data, scale[0] if scale else np.float32(1))
-        moment.layout, moment.folds = static
+        layout, folds = static
+        moment = cls.of(layout, data, scale[0] if scale else np.float32(1))
+        moment.folds = folds
         return moment
 
     def __reduce__(self) -> Any:

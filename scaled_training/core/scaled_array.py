@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from . import guard
+from .earlier_releases import pickled_fields
 from .formats import Format
-from .guard import adopted, guard_for
 from .layout import Layout
-from .numerics import scaling
+from .numerics import scaling, unit_scale
 from .tracing.markers import inside_autoscale, mark_policy, refuse_derivative
 
 _UNMADE = object()
@@ -29,89 +30,123 @@ class ScaledArray:
       * Without blocks, `scale` is a float32 scalar. `vmap` and `scan` may stack it along leading axes.
       * With blocks, `scale` has one E8M0 byte for each. They run along the last axes, and the last may be short.
         TPUs lack that type, so the leaf, `raw_scale`, is the same byte as a uint8.
+      * A train state's float16 parameter has a scale of 1, unless its largest entry is below 2^-10 or above 2^14.
       * Where `format` says more than the data's type does, only `asarray` can read the parts. 4-bit data has two
         entries in a byte. An unsigned format uses the sign bit for range. E4M3 scales are under an `outer_scale`.
 
-    Operators and indexing widen, and return plain arrays. As a pytree its leaves are `data`, `scale` and a guard
-    that has no arithmetic, so use `st.tree`, or call `asarray` first, to compute with a tree that holds one.
+    Operators and indexing dequantize, and return plain arrays. As a pytree its leaves are `data`, any block scales, and
+    a guard that holds the tensor's scale and has no arithmetic. To compute with such a tree, use `st.tree`.
     """
 
-    __slots__ = ("_guard", "data", "layout", "outer_scale", "raw_scale")
+    # The tensor's scale and its guard say the same. One that is `_UNMADE` is made from the other on demand.
+    __slots__ = ("_block_scales", "_guard", "_tensor_scale", "data", "layout")
     __array_priority__ = 1000  # NumPy's operators defer to ours
 
     def __init__(self, data: Any, scale: Any, block_size: int | tuple[int, int] | None = None) -> None:
         # No checks here: JAX rebuilds pytrees around shardings, axes and other things that aren't arrays.
-        self.data = data
-        self.scale = scale
-        self.outer_scale: Any = None
-        self.layout = Layout(block_size)
+        self._assign(Layout(block_size), data, scale)
+
+    def _assign(self, layout: Layout, data: Any, scale: Any, outer_scale: Any = None) -> None:
+        self.layout, self.data = layout, data
         self._guard: Any = _UNMADE
+        self._tensor_scale: Any = outer_scale
+        self._block_scales: Any = None
+        self.scale = scale
 
     @classmethod
-    def of(cls, layout: Layout, data: Any, scale: Any, outer_scale: Any = None) -> ScaledArray:
+    def of(cls, layout: Layout, data: Any, scale: Any, outer_scale: Any = None) -> Self:
         """From another one's `layout`, and parts like its own."""
-        array = cls(data, scale)
-        array.layout, array.outer_scale = layout, outer_scale
+        array = object.__new__(cls)
+        array._assign(layout, data, scale, outer_scale)
         return array
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
         return None, {"layout": self.layout, **self.parts()}
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        slots = state[1]  # a pickle of format 1 has a `block_size` and no layout
-        layout = slots["layout"] if "layout" in slots else Layout(slots["block_size"])
-        self.data, self.scale, self.outer_scale = slots["data"], slots["scale"], slots.get("outer_scale")
-        self.layout = layout._replace(policy=layout.policy or None)  # one of format 2 has False there
-        self._guard = _UNMADE
+        self._assign(**pickled_fields(state[1]))
 
     @property
     def scale(self) -> Any:
-        is_e8m0 = self.block_size is not None and _is_array_of(self.raw_scale, scaling.BLOCK_SCALE_DTYPE)
-        return self.raw_scale.view(jnp.float8_e8m0fnu) if is_e8m0 else self.raw_scale
+        is_e8m0 = _is_array_of(self._block_scales, scaling.BLOCK_SCALE_DTYPE)
+        return self._block_scales.view(jnp.float8_e8m0fnu) if is_e8m0 else self.raw_scale
 
     @scale.setter
     def scale(self, scale: Any) -> None:
-        self.raw_scale = scale.view(scaling.BLOCK_SCALE_DTYPE) if _is_array_of(scale, jnp.float8_e8m0fnu) else scale
+        if self.block_size is None:
+            self._tensor_scale, self._guard = scale, _UNMADE
+        else:
+            is_e8m0 = _is_array_of(scale, jnp.float8_e8m0fnu)
+            self._block_scales = scale.view(scaling.BLOCK_SCALE_DTYPE) if is_e8m0 else scale
+
+    @property
+    def raw_scale(self) -> Any:
+        return self._made_tensor_scale() if self.block_size is None else self._block_scales
+
+    @property
+    def outer_scale(self) -> Any:
+        return self._made_tensor_scale() if self.layout.has_outer_scale else None
 
     def parts(self) -> dict[str, Any]:
         outer = {"outer_scale": self.outer_scale} if self.layout.has_outer_scale else {}
         return {"data": self.data, "scale": self.raw_scale, **outer}
 
+    def with_equal_parts(self, *parts: Any) -> ScaledArray:
+        """This array, from other objects that have its parts' values."""
+        array = ScaledArray.of(self.layout, *parts)
+        array._guard = self._guard
+        return array
+
     def succeeding(self, old: ScaledArray) -> ScaledArray:
-        """This array, as the next version of the old one. A step that passes the guard on has no new one to write."""
+        """This array, as the next version of the old one. If it has that one's scale, a step writes no new guard."""
         new = ScaledArray.of(self.layout, **self.parts())
-        if isinstance(old._guard, jax.core.Tracer) and jnp.shape(old.raw_scale) == jnp.shape(self.raw_scale):
+        is_alike = new._tensor_scale is old._tensor_scale and new.data.dtype == old.data.dtype
+        if is_alike and isinstance(old._guard, jax.core.Tracer):
             new._guard = old._guard
         return new
 
+    def _made_tensor_scale(self) -> Any:
+        if self._tensor_scale is not _UNMADE:
+            return self._tensor_scale
+        scale = guard.scale_in(self._guard, guard.MATRIX if self.layout.is_parameter else ())
+        if not isinstance(scale, jax.core.Tracer):  # which may belong to a trace that this array outlives
+            self._tensor_scale = scale
+        return scale
+
     def _made_guard(self) -> Any:
-        """Made on demand, as most arrays inside a trace are never flattened."""
         if self._guard is not _UNMADE:
             return self._guard
+        has_tensor_scale = self.layout.has_tensor_scale
         if not hasattr(self.data, "dtype"):  # shardings or axes that were put together by hand
-            return _whole(self.raw_scale) if self.block_size else self.raw_scale
-        guard = guard_for(self.raw_scale, has_blocks=self.block_size is not None)
-        if not isinstance(guard, jax.core.Tracer):  # which may belong to a trace that this array outlives
-            self._guard = guard
-        return guard
+            return self._tensor_scale if has_tensor_scale else guard.replicated(self._block_scales)
+        # A parameter's 8-bit data is not its value, so code that picks the matrices must meet the guard too.
+        axes = guard.MATRIX if self.layout.is_parameter and self.data.dtype.itemsize == 1 else ()
+        if has_tensor_scale:
+            leaf = guard.guard_of(self._tensor_scale, axes)
+        else:
+            leaf = guard.guard_beside(self._block_scales, axes)
+        if not isinstance(leaf, jax.core.Tracer):
+            self._guard = leaf
+        return leaf
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
-        names = {"scale": self.layout.scale_key}
-        leaves = {**self.parts(), "guard": self._made_guard()}
-        return [(jax.tree_util.GetAttrKey(names.get(name, name)), x) for name, x in leaves.items()], self.layout
+        names = ["data", self.layout.scale_key, "outer_scale" if self.layout.has_outer_scale else "guard"]
+        leaves, layout = self.tree_flatten()
+        return list(zip(map(jax.tree_util.GetAttrKey, names), leaves, strict=False)), layout
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        return (*self.parts().values(), self._made_guard()), self.layout
+        block_scales = () if self.block_size is None else (self._block_scales,)
+        return (self.data, *block_scales, self._made_guard()), self.layout
 
     @classmethod
     def tree_unflatten(cls, layout: Layout, children: Any) -> Any:
-        *parts, guard = children
-        if isinstance(parts[0], jax.sharding.Sharding | jax.P | None) and inside_autoscale():
+        data, *block_scales, leaf = children
+        if isinstance(data, jax.sharding.Sharding | jax.P | None) and inside_autoscale():
             # These are shardings, or their absent layouts, for an array that is plain there. JAX rebuilds such a tree
             # before it matches it to the arrays.
-            return parts[0]
-        array = cls.of(layout, *parts)
-        array._guard = adopted(guard)
+            return data
+        array = cls.of(layout, data, *block_scales, _UNMADE if layout.has_tensor_scale else None)
+        array._guard = guard.adopted(leaf)
         return array
 
     @property
@@ -163,10 +198,8 @@ class ScaledArray:
     def __setitem__(self, index: Any, value: Any) -> None:
         """Sets entries in place, and rounds to nearest. NNX calls this for `variable[...] = value`."""
         values = self.__jax_array__().at[index].set(widened(value))
-        parts = scaling.narrow(values, self.format)
-        for (name, old), new in zip(self.parts().items(), parts, strict=True):
-            is_placed = isinstance(old, jax.Array) and not isinstance(old, jax.core.Tracer) and old.committed
-            setattr(self, name, jax.device_put(new, old.sharding) if is_placed else new)
+        parts = scaling.narrow(values, self.format, unit_scale.bound_for(values, self.format, self.layout))
+        self._assign(self.layout, *map(_placed_like, parts, self.parts().values()))
 
     def __len__(self) -> int:
         return self.shape[0] if self.ndim else len(self.data)
@@ -175,13 +208,13 @@ class ScaledArray:
         return iter(self.__jax_array__())
 
     def __repr__(self) -> str:
-        are_arrays = hasattr(self.data, "dtype") and hasattr(self.raw_scale, "dtype")
-        if not are_arrays or self.raw_scale.dtype.kind in "bi":
-            return f"ScaledArray(data={self.data!r}, scale={self.scale!r}, block_size={self.block_size})"
+        scale = self.raw_scale if self._guard is _UNMADE or self.block_size else self._guard
+        if not hasattr(self.data, "dtype") or not hasattr(scale, "dtype") or scale.dtype in (bool, np.int32):
+            return f"ScaledArray(data={self.data!r}, scale={scale!r}, block_size={self.block_size})"
         held = f"shape={self.shape}, data={(self.layout.named_format or self.data).dtype.name}"
         if self.block_size is not None:
             held += f", block_size={self.block_size}"
-        if not all(_is_readable(part) for part in (self.data, self.raw_scale)):
+        if not all(_is_readable(part) for part in (self.data, scale)):
             return f"ScaledArray({held})"
         if self.raw_scale.ndim == 0:
             held += f", scale={float(self.scale):g}"
@@ -198,11 +231,9 @@ def _is_array_of(x: Any, dtype: Any) -> bool:
     return isinstance(x, jax.Array | np.ndarray) and x.dtype == dtype
 
 
-def _whole(placement: Any) -> Any:
-    """A scalar's sharding, beside a block scale's. An axis or the like stays as it is."""
-    if isinstance(placement, jax.NamedSharding):
-        return placement.update(spec=jax.P())
-    return jax.P() if isinstance(placement, jax.P) else placement
+def _placed_like(new: jax.Array, old: Any) -> jax.Array:
+    is_placed = isinstance(old, jax.Array) and not isinstance(old, jax.core.Tracer) and old.committed
+    return jax.device_put(new, old.sharding) if is_placed else new
 
 
 def _is_readable(x: Any) -> bool:
@@ -229,7 +260,7 @@ def checked_parts(x: ScaledArray) -> tuple[jax.Array, ...]:
 
 
 def checked(x: ScaledArray) -> ScaledArray:
-    return ScaledArray.of(x.layout, *checked_parts(x)).succeeding(x)
+    return x.with_equal_parts(*checked_parts(x))
 
 
 def is_scaled(x: Any) -> bool:

@@ -10,9 +10,9 @@ import numpy as np
 from flax import nnx
 
 from .formats import Format
-from .layout import Layout
-from .numerics import noise, rounding, scaling
-from .scaled_array import ScaledArray, is_quantized, is_scaled, widened, widened_cheaply
+from .layout import PLAIN, Layout
+from .numerics import noise, rounding, scaling, unit_scale
+from .scaled_array import ScaledArray, checked, is_quantized, is_scaled, widened, widened_cheaply
 from .sharding import leaf_sharding, mesh_sharding
 from .tracing import markers
 from .xla import scheduling
@@ -27,23 +27,24 @@ def is_float(x: Any) -> bool:
     return is_scaled(x) or (is_array(x) and jnp.issubdtype(x.dtype, jnp.floating))
 
 
-def to_scaled(x: jax.Array, format: Format, seed: jax.Array | None = None, stay_positive: bool = False) -> ScaledArray:
-    """x in `format`, with a measured scale."""
+def to_scaled(
+    x: jax.Array, format: Format, seed: jax.Array | None = None, stay_positive: bool = False, like: Layout = PLAIN
+) -> ScaledArray:
+    """x in `format`, with a measured scale. If `like` is a parameter's layout, the result is such a parameter."""
     format = format.for_rank(x.ndim)
-    return ScaledArray.of(
-        Layout.of(format, x.shape), *scaling.narrow(x, format, seed=seed, stay_positive=stay_positive)
-    )
+    parts = scaling.narrow(x, format, unit_scale.bound_for(x, format, like), seed, stay_positive)
+    return ScaledArray.of(Layout.of(format, x.shape).like(like), *parts)
 
 
-def in_format(x: Any, format: Format) -> ScaledArray:
-    """x as it is, if it is held in that format. Otherwise its values, rounded to nearest."""
+def in_format(x: Any, format: Format, like: Layout = PLAIN) -> ScaledArray:
+    """x's bits, if it is held in that format. Otherwise its values, rounded to nearest."""
     if is_scaled(x) and x.format == format:
-        return x
-    return to_scaled(jnp.asarray(widened(x)), format, stay_positive=not format.signed)
+        return held_like(x, like)
+    return to_scaled(jnp.asarray(widened(x)), format, stay_positive=not format.signed, like=like)
 
 
 def held_like(x: ScaledArray, layout: Layout) -> ScaledArray:
-    """x, as the parameter that has this layout: frozen if that is, with the same origin and policy."""
+    """x's bits, as the parameter that has this layout: frozen if that is, with the same origin and policy."""
     return ScaledArray.of(x.layout.like(layout), **x.parts())
 
 
@@ -57,14 +58,14 @@ def zeros_like(x: jax.Array, format: Format) -> ScaledArray:
     return ScaledArray.of(like.layout, jnp.zeros_like(like.data if format.bits == 4 else x, like.data.dtype), scale)
 
 
-def convert(x: Any, format: Format) -> Any:
+def convert(x: Any, format: Format, like: Layout = PLAIN) -> Any:
     """One float leaf in `format`, rounded to nearest and sharded as it was."""
     format.check_storable()
     sharding = mesh_sharding(x)
     x = jnp.asarray(widened(x))
     if markers.inside_autoscale():
         return _mark_conversion(x.astype(jnp.float32), format)
-    scaled = to_scaled(markers.refuse_derivative(x), format)
+    scaled = to_scaled(markers.refuse_derivative(x), format, like=like)
     if sharding is None or isinstance(scaled.data, jax.core.Tracer):
         return scaled
     return jax.device_put(scaled, leaf_sharding(scaled, sharding))
@@ -82,17 +83,32 @@ def _mark_conversion(x: jax.Array, format: Format) -> jax.Array:
 def store(new: jax.Array, old: Any, seed: Any, keep_old: Any = False, stay_positive: bool = False) -> Any:
     """`new`, held as `old` is and rounded stochastically; or, if `keep_old`, `old` bit for bit."""
     if is_scaled(old):
-        parts = scaling.narrow(new.astype(jnp.float32), old.format, seed=seed, stay_positive=stay_positive)
-        if keep_old is not False:
-            parts = [_select(keep_old, *pair) for pair in zip(old.parts().values(), parts, strict=True)]
-        return ScaledArray.of(old.layout, *parts).succeeding(old)
+        return _store_scaled(new.astype(jnp.float32), checked(old), seed, keep_old, stay_positive)
     old, new = jnp.asarray(old), jnp.asarray(new)
     if old.dtype.itemsize == 2 and new.dtype == jnp.float32:
-        new = rounding.round_stochastic(new, Format(old.dtype), noise.noise_bits(seed, new.shape))
+        new = round_stochastically(new, seed, old.dtype)
     new = new.astype(old.dtype)
     if markers.inside_autoscale() and old.dtype == jnp.float32:
         return markers.store_p.bind(new, old, seed, keep_old, format=None, stay_positive=stay_positive)
     return new if keep_old is False else jnp.where(keep_old, old, new)
+
+
+@jax.jit(static_argnames="dtype")
+def round_stochastically(x: jax.Array, seed: jax.Array, dtype: Any) -> jax.Array:
+    """float32 x, rounded to a neighbouring value of a 16-bit type, with no scale."""
+    return rounding.round_stochastic(x, Format(dtype), noise.noise_bits(seed, x.shape))
+
+
+def _store_scaled(new: jax.Array, old: ScaledArray, seed: Any, keep_old: Any, stay_positive: bool) -> ScaledArray:
+    format = old.format
+    if format.ceiling is None and not old.raw_scale.ndim:  # Its type has the range, so its scale never has to change.
+        data, _ = scaling.narrow(new * (1 / old.raw_scale), format, seed=seed, stay_positive=stay_positive)
+        parts = [data, old.raw_scale]
+    else:
+        parts = list(to_scaled(new, format, seed, stay_positive, like=old.layout).parts().values())
+    if keep_old is not False:
+        parts = [_select(keep_old, *pair) for pair in zip(old.parts().values(), parts, strict=True)]
+    return ScaledArray.of(old.layout, *parts).succeeding(old)
 
 
 def after_storing(x: jax.Array, stored: Any) -> jax.Array:
@@ -104,6 +120,8 @@ def after_storing(x: jax.Array, stored: Any) -> jax.Array:
 
 
 def _select(keep_old: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
+    if new is old:
+        return old
     if new.dtype.itemsize > 1:
         return jnp.where(keep_old, old, new)
     # XLA's CPU backend would convert 8-bit floats to a wider type and back, only to choose between them.
@@ -156,8 +174,7 @@ def dynamic_rescale(tree: Any) -> Any:
 
     def rescale(x: Any) -> Any:
         if is_scaled(x):
-            fitted = convert(x, x.format)
-            return held_like(fitted, x.layout) if is_scaled(fitted) else fitted
+            return convert(x, x.format, like=x.layout)
         return markers.mark_rescale(x) if markers.inside_autoscale() and is_float(x) else x
 
     return jax.tree.map(rescale, tree, is_leaf=is_scaled)

@@ -83,7 +83,7 @@ class MomentStorage:
             held = old.unfolded() if is_moment(old) else old
             stored = storage.store(new, held, next(seeds), skip, stay_positive=slot.order == 2)
             if self.form is Form.SCALED and markers.inside_autoscale():
-                return narrowing.request(stored, lambda x: self.create(slot, x))
+                return narrowing.request(stored, lambda x: x if is_scaled(x) else self.create(slot, x))
             return old.holding(stored) if is_moment(old) else stored
 
         return map_state(store, old_state, new_state)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from ..core import storage
 from ..core.formats import E4M3, E5M2
 from ..core.layout import Layout
+from ..core.numerics.unit_scale import has_unit_scale
 from ..core.paths import Path, check_patterns, matches, path_of
 from ..core.policy import Policy
 from ..core.scaled_array import ScaledArray, is_scaled
@@ -47,7 +49,10 @@ def store_params(
 
     def convert(keys: Any, given: Any) -> Any:
         path = path_of(keys)
-        return _store_param(given if load is None else load(path, given), path, policy, path in paths, _origin(given))
+        store = functools.partial(_store_param, path=path, policy=policy, frozen=path in paths, origin=_origin(given))
+        stored = store(given if load is None else load(path, given))
+        # Inside `autoscale` that has only rounded it. It becomes a parameter as it leaves.
+        return narrowing.request(stored, store) if markers.inside_autoscale() else stored
 
     return jax.tree.map_with_path(convert, params, is_leaf=is_scaled)
 
@@ -58,11 +63,12 @@ def _store_param(leaf: Any, path: Path, policy: Policy, frozen: bool, origin: st
     format = parameter_format(policy, path, getattr(leaf, "shape", ()), frozen)
     if frozen and getattr(leaf, "dtype", None) in (E4M3.dtype, E5M2.dtype) and not markers.inside_autoscale():
         leaf = ScaledArray(jnp.asarray(leaf), replicated_like(leaf, jnp.ones((), jnp.float32)))
-    keeps_its_bits = frozen and is_scaled(leaf) and leaf.format.bits <= format.bits < 32
-    stored = leaf if keeps_its_bits else storage.convert(leaf, format)
-    if not is_scaled(stored):  # as it looks inside `autoscale`
-        return stored
-    return storage.held_like(stored, Layout(frozen=frozen, origin=origin, policy=policy))
+    layout = Layout(frozen=frozen, origin=origin, policy=policy)
+    if frozen and is_scaled(leaf) and leaf.format.bits <= format.bits < 32:  # It was quantized before, and stays so.
+        format = leaf.format
+        if not has_unit_scale(format, layout):
+            return storage.held_like(leaf, layout)
+    return storage.convert(leaf, format, like=layout)
 
 
 def narrowed(params: Any, policy: Policy, frozen: Collection[Path]) -> Any:
@@ -74,7 +80,7 @@ def narrowed(params: Any, policy: Policy, frozen: Collection[Path]) -> Any:
         path = path_of(keys)
 
         def store(x: Any) -> Any:
-            return _store_param(x, path, policy, path in frozen, _origin(x))
+            return x if is_scaled(x) else _store_param(x, path, policy, path in frozen, _origin(x))
 
         return narrowing.request(leaf, store) if markers.inside_autoscale() else store(leaf)
 

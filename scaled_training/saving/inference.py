@@ -1,4 +1,4 @@
-"""The format of a `ScaledArray` that was saved without one: by `flax.serialization`, or by an earlier release."""
+"""The format of a `ScaledArray` that was saved without one, as `flax.serialization` does."""
 
 from __future__ import annotations
 

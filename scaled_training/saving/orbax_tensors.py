@@ -1,7 +1,7 @@
 """The tensors in an Orbax checkpoint, whichever release and policy saved them.
 
 Orbax keeps each leaf's path, shape and type, but no static field. So a `ScaledArray`'s format is read from the name of
-its scale, and in a checkpoint of an earlier release from the shapes of its parts.
+its scale, or failing that from the shapes of its parts.
 """
 
 from __future__ import annotations
@@ -15,6 +15,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..core import guard
+from ..core.earlier_releases import names_its_format
 from ..core.formats import Format
 from ..core.layout import Layout, read_scale_key
 from ..core.numerics.blocks import block_count, block_counts
@@ -69,11 +71,13 @@ class Saved:
         if self.format is None:
             return arrays[0]
         shapes = _part_shapes(self.format, self.shape)
-        parts = [
-            x if x.shape == shape or not self.format.block else Fold.plan(shape, self.shape).unfold(x)
-            for x, shape in zip(arrays, shapes, strict=False)
-        ]
-        return ScaledArray.of(Layout.of(self.format, self.shape), *parts)
+        return ScaledArray.of(Layout.of(self.format, self.shape), *map(self._part, arrays, shapes))
+
+    def _part(self, leaf: Any, shape: tuple[int, ...]) -> Any:
+        if guard.holds_bits(leaf):
+            return guard.scale_in(leaf, guard.MATRIX)
+        is_folded = self.format is not None and self.format.block and leaf.shape != shape
+        return Fold.plan(shape, self.shape).unfold(leaf) if is_folded else leaf
 
 
 def _part_shapes(format: Format, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
@@ -180,7 +184,7 @@ def _has_shape(saved: Saved, target: Any) -> bool:
 
 
 def _saved_format(parts: Mapping[str, _Leaf], scale_key: str, target: Any) -> Format:
-    if scale_key == "scale" and "guard" not in parts:  # as earlier releases saved it
+    if not names_its_format(scale_key, {name: leaf.dtype for name, leaf in parts.items()}):
         return inferred_format(parts, parts["data"].path, target)
     block_size, grid, signed = read_scale_key(scale_key)
     scale = "e4m3" if "outer_scale" in parts else None

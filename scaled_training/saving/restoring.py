@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core import storage
+from ..core.earlier_releases import with_unit_scale
 from ..core.guard import is_key
 from ..core.moment import is_moment
-from ..core.scaled_array import is_quantized, is_scaled
+from ..core.numerics.measuring import measure
+from ..core.scaled_array import ScaledArray, is_quantized, is_scaled, widened
 from ..core.sharding import fitting
-from .orbax_tensors import Checkpoint, Saved, names_of
+from .orbax_tensors import Checkpoint, Name, Saved, names_of
 
 
 def restore(path: str | os.PathLike[str], target: Any) -> Any:
@@ -43,6 +45,7 @@ def restore(path: str | os.PathLike[str], target: Any) -> Any:
     for names in [alike, *([name] for name in sorted(saved.keys() - alike))]:  # in one order on every host
         values = checkpoint.read([(saved[name], _sharding(tensors[name])) for name in names])
         for name, value in zip(names, values, strict=True):
+            _check_fits(name, value, tensors[name])
             leaves[name] = jax.block_until_ready(_held_like(value, tensors[name]))
     for name in sorted(tensors.keys() - saved.keys()):  # the counters that `dynamic_rescale` adds
         leaves[name] = _held_like(np.int32(0), tensors[name])
@@ -65,6 +68,38 @@ def _sharding(target: Any) -> Any:
     return sharding
 
 
+def _check_fits(name: Name, value: Any, target: Any) -> None:
+    """A cast may round a float. One that would truncate, wrap or overflow a value is refused."""
+    saved, wanted = (x.dtype if hasattr(x, "dtype") else np.dtype(type(x)) for x in (value, target))
+    if saved == wanted or jax.dtypes.issubdtype(wanted, jax.dtypes.prng_key):
+        return
+    if _kind(wanted) < _kind(saved):
+        problem = "can't hold its values"
+    elif not is_quantized(target) and _overflows(value, wanted):
+        problem = "is too small for some of its values"
+    else:
+        return
+    raise ValueError(
+        f"{'/'.join(name)} is {saved} in the checkpoint, and the target's {wanted} {problem}. "
+        f"Give a target of type {saved}, and convert the result yourself."
+    )
+
+
+def _kind(dtype: Any) -> int:
+    """Booleans, integers, floats and complex numbers each hold the kinds before them."""
+    return sum(jnp.issubdtype(dtype, kind) for kind in (jnp.number, jnp.inexact, jnp.complexfloating))
+
+
+def _overflows(value: Any, dtype: Any) -> bool:
+    value = value if hasattr(value, "dtype") else np.asarray(value)
+    if not value.size or not jnp.issubdtype(dtype, jnp.number):
+        return False
+    limits = jnp.finfo(dtype) if jnp.issubdtype(dtype, jnp.inexact) else jnp.iinfo(dtype)
+    if jnp.issubdtype(value.dtype, jnp.inexact):
+        return float(measure(jnp.abs(widened(value)))) > float(limits.max)
+    return int(value.min()) < float(limits.min) or int(value.max()) > float(limits.max)
+
+
 def _held_like(value: Any, target: Any) -> Any:
     if isinstance(target, int | float):
         return type(target)(value)
@@ -73,7 +108,8 @@ def _held_like(value: Any, target: Any) -> Any:
     if is_moment(target):
         value = target.holding(value)
     elif is_scaled(target):
-        value = storage.held_like(storage.in_format(value, target.format), target.layout)
+        parts = storage.in_format(value, target.format, like=target.layout).parts()
+        value = ScaledArray.of(target.layout, **with_unit_scale(target.layout, parts))
     elif not jax.dtypes.issubdtype(target.dtype, jax.dtypes.prng_key):
         value = jnp.asarray(value).astype(target.dtype)
     else:

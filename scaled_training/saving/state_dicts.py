@@ -9,6 +9,7 @@ import numpy as np
 from flax import serialization
 
 from ..core import storage
+from ..core.earlier_releases import with_unit_scale
 from ..core.formats import Format
 from ..core.layout import Layout
 from ..core.moment import Moment
@@ -24,14 +25,14 @@ def _restore_scaled(target: ScaledArray, state: Any) -> ScaledArray:
         )
     is_alike = set(state) == set(target.parts()) and np.shape(state["scale"]) == np.shape(target.raw_scale)
     if is_alike and state["data"].dtype == target.data.dtype:
-        return ScaledArray.of(target.layout, **state)
+        return ScaledArray.of(target.layout, **with_unit_scale(target.layout, state))
     if not is_alike and target.format.dtype != jnp.float32:
         raise _another_policy(target, state)
-    return storage.held_like(storage.in_format(_saved(target, state), target.format), target.layout)
+    return storage.in_format(_saved(target, state), target.format, like=target.layout)
 
 
 def _restore_moment(target: Moment, state: Any) -> Moment:
-    """Earlier releases saved one with a per-tensor scale too, and for a 16-bit parameter as a plain array."""
+    """It may have been saved with other scales, or as a plain array."""
     return target.holding(_saved(target, state) if _has_parts(state) else jnp.asarray(state))
 
 
@@ -40,7 +41,7 @@ def _has_parts(state: Any) -> bool:
 
 
 def _saved(target: ScaledArray, state: dict[str, Any]) -> ScaledArray:
-    """It may be narrower than the target, as a moment is that an earlier release took for an average."""
+    """It may have fewer bits than the target."""
     format = inferred_format(state, serialization.current_path().split("/"), target)
     if not _widens_exactly(format, target.format):
         raise _another_policy(target, state)

@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax.training.train_state import TrainState
 
 import scaled_training as st
-from support import assert_same_bits, normal
+from support import assert_same_bits, l2_error, normal
 
 
 def updates(tx, grads, policy=None, packed=True):
@@ -133,3 +134,20 @@ def test_what_it_lets_through_is_still_skipped(policy):
     after = step(before, np.full((3, 5), np.inf, np.float32))
     assert_same_bits((after.params, after.opt_state.inner_state), (before.params, before.opt_state.inner_state))
     assert after.skipped_steps == 1
+
+
+@pytest.mark.parametrize("is_ours", [True, False], ids=["train state", "plain parameters"])
+def test_muon_moves_as_in_float32_though_its_matmuls_amplify_the_small_singular_values(is_ours):
+    left, right = (np.linalg.qr(normal(seed, 64, 64))[0] for seed in (0, 1))
+    grads = np.float32(left / np.arange(1, 65) @ right + 1e-4 * normal(2, 100, 64, 64))
+    tx, params = optax.contrib.muon(1e-3), {"w": 0.1 * normal(3, 64, 64)}
+
+    def moved(state):
+        def step(state, grads):
+            return state.apply_gradients(grads={"w": grads}), None
+
+        return st.tree.map(np.subtract, jax.lax.scan(step, state, grads)[0].params, state.params)
+
+    cls = st.TrainState if is_ours else TrainState
+    got = moved(cls.create(apply_fn=None, params=params, tx=st.optim.dynamic_rescale(tx, "fp8")))
+    assert 1e-3 < l2_error(got, moved(TrainState.create(apply_fn=None, params=params, tx=tx))) < 0.05

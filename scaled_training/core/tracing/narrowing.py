@@ -1,4 +1,4 @@
-"""Lets a traced function ask for a result to leave `autoscale` narrow, though its argument was plain.
+"""Lets a traced function ask for a result to leave `autoscale` quantized, though its argument was plain.
 
 Inside, a train state can't tell a stored parameter from one that was replaced by a float32 array.
 """
@@ -14,14 +14,14 @@ import jax
 
 from ..scaled_array import is_scaled
 
-Store = Callable[[jax.Array], Any]
+Store = Callable[[Any], Any]
 
 # By each array's `id`. The array is kept, so that the `id` stays its own.
 _requests: contextvars.ContextVar[dict[int, tuple[Any, Store]]] = contextvars.ContextVar("requests")
 
 
 def request(x: Any, store: Store) -> Any:
-    """x. If the function returns it and it comes back plain, it goes through `store`."""
+    """x. If the function returns it, it goes through `store`, as a plain array or as a `ScaledArray`."""
     _requests.get({})[id(x)] = x, store
     return x
 
@@ -50,6 +50,5 @@ class Requests:
     def honoured(self, result: Any) -> Any:
         leaves, treedef = jax.tree.flatten(result, is_leaf=is_scaled)
         for index, store in self._stores.items():
-            if not is_scaled(leaves[index]):
-                leaves[index] = store(leaves[index])
+            leaves[index] = store(leaves[index])
         return jax.tree.unflatten(treedef, leaves)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ...core import storage
+from ...core.scaled_array import is_scaled
 from ...core.tracing.markers import refuse_derivative
 from ..label import Labels
 from ..observer import Observer
@@ -23,8 +24,8 @@ def emit(
 ) -> list[Any]:
     program = plan.program
     interpreter = Interpreter(rule_for, observer, {node: _guarded(x) for node, x in constants.items()})
-    inputs = [jax.tree.map(_guarded, Value.of(x)) for x in arguments]
-    values = interpreter.run(program, dict(zip(program.inputs, inputs, strict=True)))
+    arguments = list(map(_guarded, arguments))
+    values = interpreter.run(program, dict(zip(program.inputs, map(Value.of, arguments), strict=True)))
     counters = [value.data for value, node in zip(values, program.outputs, strict=True) if _is_counter(node)]
     results = zip(values, plan.exports, labels.results, strict=True)
     return [exported(value, export, leaf.path, arguments, counters) for value, export, leaf in results]
@@ -32,6 +33,8 @@ def emit(
 
 def _guarded(x: Any) -> Any:
     """Differentiating the emitted program would send unscaled gradients through its narrow casts."""
+    if is_scaled(x):
+        return x.with_equal_parts(*map(_guarded, x.parts().values()))
     return refuse_derivative(x) if isinstance(x, jax.core.Tracer) and storage.is_float(x) else x
 
 

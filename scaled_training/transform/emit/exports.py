@@ -11,6 +11,7 @@ from ...core import storage
 from ...core.formats import Format
 from ...core.layout import PLAIN
 from ...core.numerics import measuring, noise, rounding, scaling
+from ...core.numerics.unit_scale import has_unit_scale
 from ...core.paths import Path
 from ...core.scaled_array import ScaledArray
 from ...core.xla.mesh import varying_axes
@@ -24,21 +25,17 @@ def exported(value: Value, export: Export, path: Path, arguments: Sequence[Any],
         return jnp.asarray(value.wide)
     if export.rounding is Rounding.NEAREST:
         return _rounded_to_nearest(value.float32, export.format)
-    if export.rounding is Rounding.STOCHASTIC:
-        x = value.float32
-        result = storage.to_scaled(x, export.format, _seed(x, path, counters))
+    old = None if export.argument is None else arguments[export.argument]
+    like = PLAIN if old is None else old.layout
+    stored = value.stored_as(export.format) if export.rounding is Rounding.STORED else None
+    needs_unit_scale = has_unit_scale(export.format, like)
+    if stored is not None and (stored.layout.is_parameter or not needs_unit_scale):
+        result = storage.held_like(stored, like)
     else:
-        result = _as_stored(value, export.format)
-    if export.argument is None:
-        return storage.held_like(result, PLAIN)
-    old = arguments[export.argument]
-    return storage.held_like(result, old.layout).succeeding(old)
-
-
-def _as_stored(value: Value, format: Format) -> ScaledArray:
-    """If a branch or a loop has widened it, rounding it again loses nothing."""
-    stored = value.stored_as(format)
-    return storage.to_scaled(value.float32, format) if stored is None else stored
+        # A stored value that a branch or a loop has dequantized fits its format as it is, but for a unit scale's range.
+        x, may_not_fit = value.float32, export.rounding is Rounding.STOCHASTIC or needs_unit_scale
+        result = storage.to_scaled(x, export.format, _seed(x, path, counters) if may_not_fit else None, like=like)
+    return result if old is None else result.succeeding(old)
 
 
 def _rounded_to_nearest(x: jax.Array, format: Format) -> ScaledArray:
