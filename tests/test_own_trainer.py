@@ -43,6 +43,63 @@ def test_a_16_bit_update_has_its_parameters_type_and_needs_the_parameters():
         jax.eval_shape(tx.update, params, tx.init(params))
 
 
+def wrapped(tx):
+    return st.optim.dynamic_rescale(tx, "fp8")
+
+
+ONES = {"kernel": jnp.ones((32, 32), jnp.bfloat16)}
+
+
+def step_on_ones(state):
+    return state.apply_gradients(grads=ONES)
+
+
+@pytest.mark.parametrize("part", [optax.scale_by_adam(), optax.scale_by_lion(), optax.trace(0.9), optax.identity()])
+def test_16_bit_parameters_refuse_an_optimizer_that_is_wrapped_without_its_learning_rate(part):
+    tx = optax.chain(wrapped(part), optax.scale(-1e-4))
+    for init in (tx.init, jax.jit(tx.init)):
+        with pytest.raises(ValueError, match=r"no learning rate.*Wrap the whole chain"):
+            init(ONES)
+
+
+@pytest.mark.parametrize("later", [optax.scale(1e-4), optax.ema(0.9), optax.add_decayed_weights(-1e-4)])
+def test_a_step_may_not_change_the_update_of_a_16_bit_parameter(later):
+    state = TrainState.create(apply_fn=None, params=ONES, tx=optax.chain(wrapped(optax.adam(1.0)), later))
+    with pytest.raises(ValueError, match=r"changes an update.*Wrap the whole chain"):
+        jax.eval_shape(st.autoscale(step_on_ones), state)
+
+
+def test_the_whole_chain_moves_them_also_inside_multi_steps():
+    chain = optax.chain(optax.scale_by_adam(), optax.scale(-1e-4))
+    tx = optax.apply_if_finite(optax.MultiSteps(wrapped(chain), 2), 1)
+    state = TrainState.create(apply_fn=None, params=ONES, tx=tx)
+    state = jax.lax.fori_loop(0, 2000, lambda _, state: st.autoscale(step_on_ones)(state), state)
+    assert np.float32(state.params["kernel"]).mean() == pytest.approx(0.9, abs=0.003)
+
+
+def test_with_one_line_a_run_switches_to_8_bits_and_back():
+    def loss(params):
+        return jnp.mean((jnp.tanh(X @ params["hidden"]) @ params["head"] - Y) ** 2)
+
+    def step(state):
+        value, grads = jax.value_and_grad(loss)(state.params)
+        return state.apply_gradients(grads=grads), value, grads
+
+    def train(*steps):
+        state = TrainState.create(apply_fn=None, params=params, tx=tx).replace(step=np.int32(0))
+        for each in steps:
+            new, value, grads = each(state)
+            assert jax.tree.map(jax.typeof, new) == jax.tree.map(jax.typeof, state)
+            assert l2_error(new.params, update(state, grads).params) < 1e-6  # The optimizer ran as written.
+            state = new
+        return float(value)
+
+    params, tx = {"hidden": normal(2, 32, 32) / 6, "head": normal(3, 32, 64) / 6}, optax.contrib.muon(0.02)
+    update = jax.jit(lambda state, grads: state.apply_gradients(grads=grads))
+    own, one_line = jax.jit(step), jax.jit(st.autoscale(policy="fp8")(step))
+    assert 1e-5 < abs(train(*[own] * 3, *[one_line] * 6, *[own] * 3) / train(*[own] * 12) - 1) < 0.01
+
+
 @pytest.mark.parametrize("policy", PRESETS)
 def test_a_spec_that_fits_a_parameter_fits_each_leaf_of_its_packed_moments(policy):
     shapes = [(), (12,), (40,), (64, 64), (8, 12), (48, 40), (30, 70), (6, 4, 16), (3, 3, 8, 24), (50257, 768)]

@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import optax
 
 from ..core import storage
-from ..core.formats import Format
-from ..core.numerics import noise, rounding
+from ..core.numerics import noise
 from ..core.scaled_array import is_scaled, widened_cheaply
 from ..core.storage import has_16_bits
-from ..core.tracing.markers import policy_scope
+from ..core.tracing.markers import mark_rounded_update, policy_scope
 from ..core.xla import scheduling
 
 
@@ -62,7 +61,7 @@ def to_stored_values(updates: Any, params: Any, step: jax.Array) -> Any:
         if update is None or not has_16_bits(param):
             return update
         old = jnp.asarray(param, jnp.float32)
-        new = rounding.round_stochastic(old + update, Format(param.dtype), noise.noise_bits(next(seeds), old.shape))
-        return jnp.where(update == 0, 0, new - old).astype(param.dtype)
+        new = storage.round_stochastically(old + update, next(seeds), param.dtype)
+        return mark_rounded_update(jnp.where(update == 0, 0, new - old).astype(param.dtype))
 
     return jax.tree.map(rounded, updates, params, is_leaf=lambda x: x is None)

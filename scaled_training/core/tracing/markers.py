@@ -86,10 +86,15 @@ def read_policy_mark(name: Any) -> Policy | None:
 
 
 RESCALE = "scaled_training.rescale"
+ROUNDED_UPDATE = "scaled_training.rounded_update"
 
 
 def mark_rescale(x: jax.Array) -> jax.Array:
     return checkpoint_name(x, RESCALE)
+
+
+def mark_rounded_update(x: jax.Array) -> jax.Array:
+    return checkpoint_name(x, ROUNDED_UPDATE) if inside_autoscale() else x
 
 
 @jax.custom_vjp

@@ -16,6 +16,8 @@ from .roles import Role, Roles
 from .state import Versions
 from .training import find_optimizer, find_training
 from .twins import Twins
+from .updates import check_updates
+from .vectors import check_vectors
 from .weights import Weights
 
 __all__ = ["Labels", "Need", "Role"]
@@ -58,6 +60,8 @@ class Labels:
         effects = [node for step in flow.steps if step.origin.has_effects for node in step.inputs]
         self.live = flow.ancestors([*program.outputs, *effects])
         self._training = find_training(flow, self.live, twins)
+        check_vectors(flow, given, self._training)
+        check_updates(flow, given)
         self._optimizer = find_optimizer(flow, self.gradients, self._training)
         self._of_training, self._of_all = self._find_demands(given)
         self._roles = Roles(policy, flow, self.weights, self.layers, twins, self._training, self._needs_of)
