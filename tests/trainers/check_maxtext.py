@@ -1,4 +1,7 @@
-"""Trains a toy model with MaxText 0.2.7, as it is and with our two lines. With those it also stops and resumes."""
+"""Trains a toy model with MaxText 0.2.7: as it is, with our one line, and with two.
+
+One run is saved without the line, resumed with it, and resumed without it again. Another stops and resumes with two.
+"""
 
 import contextlib
 import tempfile
@@ -18,14 +21,18 @@ OFFLINE = """
     monitor_step_time_deviation=false enable_gcp_goodput_metrics=false enable_gcp_step_deviation_metrics=false
     enable_tensorboard=false managed_mldiagnostics_on_demand_profiling=false log_config=false
 """
-# With four shards of 16 columns, no shard of a moment is a whole block. The data is one batch, which the model doesn't
-# finish learning by heart at this rate. Near a loss of zero, FP8's noise would be a large part of what is left.
+# The data is one batch, which the model doesn't finish learning by heart at this rate. Near a loss of zero, FP8's
+# noise would be a large part of what is left.
 TOY = """
     base_emb_dim=64 base_mlp_dim=128 base_num_query_heads=4 base_num_kv_heads=4 head_dim=16 base_num_decoder_layers=2
     vocab_size=256 max_target_length=32 attention=dot_product dataset_type=synthetic per_device_batch_size=2
     ici_fsdp_parallelism=4 sharding_tolerance=0.5 gradient_accumulation_steps=2 learning_rate=1e-3
     learning_rate_schedule_steps=30 eval_interval=5 eval_steps=1 async_checkpointing=false
 """
+
+
+def one_line():
+    return mock.patch.object(train, "train_step", st.autoscale(train.train_step, policy=checking.POLICY))
 
 
 @contextlib.contextmanager
@@ -35,10 +42,7 @@ def two_lines():
     def wrapped(*args, **kwargs):
         return st.optim.dynamic_rescale(get_optimizer(*args, **kwargs), checking.POLICY)
 
-    with (
-        mock.patch.object(optimizers, "get_optimizer", wrapped),  # 1
-        mock.patch.object(train, "train_step", st.autoscale(train.train_step)),  # 2
-    ):
+    with one_line(), mock.patch.object(optimizers, "get_optimizer", wrapped):
         yield
 
 
@@ -48,7 +52,7 @@ def run(folder, name, *options):
 
     def watched(step, arguments, *args, prefix, **kwargs):
         if prefix == "train":
-            result["fp8_products"] = checking.fp8_products(step.trace(*arguments))
+            result["fp8_matmuls"] = checking.fp8_matmuls(step.trace(*arguments))
         return compile_step(step, arguments, *args, prefix=prefix, **kwargs)
 
     def record(logger, metrics, step):
@@ -77,12 +81,22 @@ def main():
         untrained = run(folder, "pretrained", "steps=10")["losses"][0]
         start = f"load_parameters_path={folder}/pretrained/checkpoints/9/items"
         own = run(folder, "own", start, "steps=30")
+        with one_line():
+            one = run(folder, "one", start, "steps=30")
         with two_lines():
-            ours = run(folder, "ours", start, "steps=30")
+            two = run(folder, "two", start, "steps=30")
             halves = [run(folder, "resumed", start, f"steps={steps}")["losses"] for steps in (15, 30)]
-    assert ours["losses"][0] < 0.95 * untrained, "It didn't start from the checkpoint."
-    assert halves[0] + halves[1] == ours["losses"], "It didn't resume exactly."
-    checking.judge(own, ours)
+        thirds = []
+        for steps, line in ((10, contextlib.nullcontext), (20, one_line), (30, contextlib.nullcontext)):
+            with line():
+                thirds.append(run(folder, "switched", start, f"steps={steps}"))
+    assert two["losses"][0] < 0.95 * untrained, "It didn't start from the checkpoint."
+    assert halves[0] + halves[1] == two["losses"], "It didn't resume exactly."
+    assert [bool(third["fp8_matmuls"]) for third in thirds] == [False, True, False]
+    switched = thirds[1] | {"evaluation": thirds[2]["evaluation"]}
+    switched["losses"] = [loss for third in thirds for loss in third["losses"]]
+    assert len(switched["losses"]) == 30, "It didn't resume where it had stopped."
+    checking.judge(own, {"one line": one, "two lines": two, "one line for steps 10 to 20": switched})
 
 
 if __name__ == "__main__":

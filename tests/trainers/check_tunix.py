@@ -1,4 +1,4 @@
-"""Trains a toy Llama with Tunix 0.1.8's `PeftTrainer`, as it is and with our two lines."""
+"""Trains a toy Llama with Tunix 0.1.8's `PeftTrainer`, as it is, with our one line, and with two."""
 
 import tempfile
 
@@ -19,12 +19,14 @@ TOY = llama.ModelConfig(
 BATCHES = [{"tokens": tokens} for tokens in np.random.default_rng(0).integers(1, 256, (2, 8, 32))]
 
 
-class Trainer(peft_trainer.PeftTrainer):
-    def __init__(self, model, optimizer, config):
-        super().__init__(model, st.optim.dynamic_rescale(optimizer, checking.POLICY), config)  # 1
-
+class OneLine(peft_trainer.PeftTrainer):
     def create_train_step_fn(self):
-        return st.autoscale(super().create_train_step_fn())  # 2
+        return st.autoscale(super().create_train_step_fn(), policy=checking.POLICY)
+
+
+class TwoLines(OneLine):
+    def __init__(self, model, optimizer, config):
+        super().__init__(model, st.optim.dynamic_rescale(optimizer, checking.POLICY), config)
 
 
 def model_inputs(batch):
@@ -46,10 +48,10 @@ def run(trainer_type, steps, load=None, save=None):
     )
     trainer = trainer_type(model, optax.adamw(1e-3), config).with_gen_model_input_fn(model_inputs)
     arguments = model, trainer.optimizer, trainer.grad_accumulator, BATCHES[0], True
-    products = checking.fp8_products(nnx.jit(trainer.create_train_step_fn()).trace(*arguments))
+    products = checking.fp8_matmuls(nnx.jit(trainer.create_train_step_fn()).trace(*arguments))
     trainer.train(BATCHES * steps, BATCHES)
     losses, evaluations = (trainer.metrics_logger.get_metric_history("", "loss", mode) for mode in ("train", "eval"))
-    return {"losses": losses, "evaluation": evaluations[-1], "fp8_products": products}
+    return {"losses": losses, "evaluation": evaluations[-1], "fp8_matmuls": products}
 
 
 def main():
@@ -57,9 +59,10 @@ def main():
     with tempfile.TemporaryDirectory() as folder, mesh, jax.set_mesh(mesh):
         untrained = run(peft_trainer.PeftTrainer, 10, save=f"{folder}/pretrained")["losses"][0]
         own = run(peft_trainer.PeftTrainer, 20, load=f"{folder}/pretrained")
-        ours = run(Trainer, 20, load=f"{folder}/pretrained", save=f"{folder}/ours")
-    assert ours["losses"][0] < 0.95 * untrained, "It didn't start from the checkpoint."
-    checking.judge(own, ours)
+        one = run(OneLine, 20, load=f"{folder}/pretrained", save=f"{folder}/one")
+        two = run(TwoLines, 20, load=f"{folder}/pretrained", save=f"{folder}/two")
+    assert two["losses"][0] < 0.95 * untrained, "It didn't start from the checkpoint."
+    checking.judge(own, {"one line": one, "two lines": two})
 
 
 if __name__ == "__main__":
