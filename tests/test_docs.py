@@ -25,7 +25,7 @@ def test_the_readme_example_learns():
     assert names["params"]["layers_0"]["kernel"].dtype == "float32"
 
 
-@pytest.mark.parametrize("page", ["converting", "operators", "policies", "sharding"])
+@pytest.mark.parametrize("page", ["your-trainer", "your-loop", "states", "operators", "policies", "sharding"])
 def test_a_pages_examples_run(page):
     run_examples(f"docs/{page}.md")
     RULES.pop("flip", None)

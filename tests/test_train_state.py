@@ -224,3 +224,13 @@ def test_parameters_that_are_replaced_in_float32_are_narrow_after_the_next_step(
     new, _ = jax.eval_shape(transform(explicit_step), state.replace(params=PARAMS), X)
     assert jax.tree.structure(new) == jax.tree.structure(state)
     assert [x.dtype for x in jax.tree.leaves(new)] == [x.dtype for x in jax.tree.leaves(state)]
+
+
+def test_a_copy_of_the_parameters_is_an_exact_reference_model():
+    def loss(params, reference):
+        ratio = MLP().apply({"params": params}, X) - MLP().apply({"params": reference}, X)
+        return -jax.nn.log_sigmoid(ratio).mean(), ratio
+
+    params = create("fp8").params
+    _, ratio = jax.jit(st.grad(loss, has_aux=True))(params, jax.tree.map(jnp.copy, params))
+    assert jnp.abs(ratio).max() < 1e-4
