@@ -1,4 +1,4 @@
-"""`TrainState`: Flax's, with narrow parameters and optimizer state."""
+"""`TrainState`: Flax's, with parameters and moments in low precision."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class TrainState(BaseTrainState):
         policy: PolicyLike | None = None,
         **kwargs: Any,
     ) -> Self:
-        """Stores float32 `params` narrow and sets up `tx`. The state is sharded as the parameters are.
+        """Quantizes `params` and sets up `tx`. Vectors stay float32. The state is sharded as the parameters are.
 
         The policy is by default that of a `dynamic_rescale` in `tx`, or of stored `params`, and otherwise `"fp16"`.
 

@@ -99,7 +99,7 @@ def adopted(leaf: Any) -> Any:
 def _encode(scale: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     def words(scale: jax.Array) -> jax.Array:
         bits = lax.bitcast_convert_type(scale.astype(jnp.float32), jnp.uint32).reshape(*scale.shape, *axes, 1)
-        return (bits ^ _ONE) * np.uint32([1, 0]).reshape((1,) * (bits.ndim - 1) + (2,))
+        return (bits ^ _ONE) * np.array([1, 0], np.uint32).reshape((1,) * (bits.ndim - 1) + (2,))
 
     return jax.random.wrap_key_data(_on_device(words, refuse_derivative(scale)), impl=_IMPLEMENTATION)
 

@@ -1,4 +1,4 @@
-"""`Moment`: an optimizer's narrow state, in the form that any trainer can shard and save."""
+"""`Moment`: a moment under `packed=True`, as codes and scales that any trainer can shard and save."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _BLOCK_SIZE = 32
 
 @jax.tree_util.register_pytree_with_keys_class
 class Moment(ScaledArray):
-    """The moment of a plain parameter.
+    """The packed moment of a plain parameter.
 
     Invariants:
       * Its leaves are plain arrays of the parameter's rank, folded so that the parameter's `PartitionSpec` fits each.
@@ -69,7 +69,7 @@ class Moment(ScaledArray):
         return ScaledArray.of(self.layout, data, scale[0] if scale else self.raw_scale)
 
     def holding(self, x: Any) -> Moment:
-        """An array or a `ScaledArray`, held as this is. One in another format is rounded to nearest."""
+        """An array or a `ScaledArray`, in this moment's format and shapes. Converting it rounds to nearest."""
         x = storage.in_format(x, self.format)
         leaves, treedef = jax.tree.flatten(self)
         parts = zip(self.folds, x.parts().values(), leaves, strict=False)

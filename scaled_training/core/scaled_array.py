@@ -145,7 +145,8 @@ class ScaledArray:
             # These are shardings, or their absent layouts, for an array that is plain there. JAX rebuilds such a tree
             # before it matches it to the arrays.
             return data
-        array = cls.of(layout, data, *block_scales, _UNMADE if layout.has_tensor_scale else None)
+        scales = (*block_scales, _UNMADE) if layout.has_tensor_scale else block_scales
+        array = cls.of(layout, data, *scales)
         array._guard = guard.adopted(leaf)
         return array
 
@@ -269,11 +270,12 @@ def is_scaled(x: Any) -> bool:
 
 
 def is_quantized(x: Any) -> bool:
-    """Whether it is a `ScaledArray` of either kind."""
+    """Whether it is a `ScaledArray` or a packed `Moment`."""
     return isinstance(x, ScaledArray)
 
 
 def widened(x: Any) -> Any:
+    """A `ScaledArray`'s values, dequantized to float32. Anything else passes through."""
     return x.__jax_array__() if is_quantized(x) else x
 
 
@@ -282,7 +284,7 @@ def widened_cheaply(x: Any) -> Any:
     return scaling.widen(*refuse_derivative(checked_parts(x)), layout=x.layout) if is_scaled(x) else x
 
 
-def _widening(function: Callable[..., Any]) -> Callable[..., Any]:
+def _on_values(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *operands: function(*map(widened, operands))
 
 
@@ -291,9 +293,9 @@ def _reflected(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"):
-    setattr(ScaledArray, f"__{_name}__", _widening(getattr(operator, _name)))
+    setattr(ScaledArray, f"__{_name}__", _on_values(getattr(operator, _name)))
     setattr(ScaledArray, f"__r{_name}__", _reflected(getattr(operator, _name)))
 for _name in ("neg", "pos", "abs", "lt", "le", "gt", "ge", "eq", "ne", "getitem"):
-    setattr(ScaledArray, f"__{_name}__", _widening(getattr(operator, _name)))
+    setattr(ScaledArray, f"__{_name}__", _on_values(getattr(operator, _name)))
 for _type in (float, int, bool):
-    setattr(ScaledArray, f"__{_type.__name__}__", _widening(_type))
+    setattr(ScaledArray, f"__{_type.__name__}__", _on_values(_type))

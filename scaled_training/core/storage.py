@@ -37,7 +37,7 @@ def to_scaled(
 
 
 def in_format(x: Any, format: Format, like: Layout = PLAIN) -> ScaledArray:
-    """x's bits, if it is held in that format. Otherwise its values, rounded to nearest."""
+    """x's bits, if it has that format. Otherwise its values, rounded to nearest."""
     if is_scaled(x) and x.format == format:
         return held_like(x, like)
     return to_scaled(jnp.asarray(widened(x)), format, stay_positive=not format.signed, like=like)
@@ -81,7 +81,7 @@ def _mark_conversion(x: jax.Array, format: Format) -> jax.Array:
 
 
 def store(new: jax.Array, old: Any, seed: Any, keep_old: Any = False, stay_positive: bool = False) -> Any:
-    """`new`, held as `old` is and rounded stochastically; or, if `keep_old`, `old` bit for bit."""
+    """`new` in `old`'s format, rounded stochastically; or, if `keep_old`, `old` bit for bit."""
     if is_scaled(old):
         return _store_scaled(new.astype(jnp.float32), checked(old), seed, keep_old, stay_positive)
     old, new = jnp.asarray(old), jnp.asarray(new)
@@ -112,7 +112,7 @@ def _store_scaled(new: jax.Array, old: ScaledArray, seed: Any, keep_old: Any, st
 
 
 def after_storing(x: jax.Array, stored: Any) -> jax.Array:
-    """x, with a hint to compute it only when a result of `store` has been measured."""
+    """x. A CPU computes it only after `store` has measured another tensor, so that the two can share a buffer."""
     if is_scaled(stored):
         is_measured = stored.raw_scale.ndim == 0 and stored.format.ceiling is not None
         return scheduling.pinned(scheduling.after(x, stored.scale)) if is_measured else x
@@ -149,7 +149,7 @@ def as_scaled_array(tree: Any, dtype: Any = jnp.float16, *, block_size: Any = No
 
 
 def asarray(tree: Any) -> Any:
-    """The tree as `autoscale` shows it, with float32 for each `ScaledArray`. `st.asarray` also widens a `Moment`."""
+    """The tree as `autoscale` shows it, with float32 for each `ScaledArray`. `st.asarray` also reads a `Moment`."""
     return jax.tree.map(widened, tree, is_leaf=is_scaled)
 
 
@@ -193,7 +193,7 @@ _state_types: list[type] = []
 
 
 def register_state(cls: Any) -> Any:
-    """Marks a pytree type whose leaves `autoscale` returns held as they were given: scaled or plain."""
+    """Marks a pytree type whose leaves `autoscale` returns in the formats that they were given in."""
     _state_types.append(cls)
     return cls
 

@@ -1,4 +1,4 @@
-"""Scale-aware NNX layers, and a train state and optimizer that keep an NNX model narrow."""
+"""Scale-aware NNX layers, and a train state and optimizer that keep an NNX model in low precision."""
 
 from .layers import BatchNorm, Conv, Embed, LayerNorm, Linear, LinearGeneral, MultiHeadAttention, RMSNorm
 from .training import Optimizer, TrainState

@@ -14,7 +14,7 @@ from ..core.policy import PolicyLike
 from ..core.scaled_array import is_scaled
 from ..core.tracing import views
 from ..optim.initialize import counter_like
-from ..optim.parameters import frozen_paths, narrowed, store_params
+from ..optim.parameters import frozen_paths, requantized, store_params
 from ..optim.stepping import init_optimizer, take_step, wrap_optimizer
 from ..train_state import BaseTrainState
 from .partitioning import as_variables, fit_metadata, is_variable
@@ -57,7 +57,7 @@ class TrainState(BaseTrainState):
         policy: PolicyLike | None = None,
         **kwargs: Any,
     ) -> Self:
-        """Stores float32 `params` narrow and sets up `tx`, as `st.TrainState.create` does.
+        """Quantizes `params` and sets up `tx`, as `st.TrainState.create` does.
 
         `frozen=` takes patterns, or an NNX filter.
         """
@@ -74,7 +74,7 @@ serialize_by_path(TrainState)
 
 
 class Optimizer(nnx.Pytree):
-    """`flax.nnx.Optimizer` in low precision. Creating it stores the model's parameters narrow, in place.
+    """`flax.nnx.Optimizer` in low precision. Creating it quantizes the model's parameters, in place.
 
         optimizer = st.nnx.Optimizer(model, optax.adamw(1e-3), policy="fp8")
         loss, grads = st.value_and_grad(loss_fn)(model, batch)
@@ -117,12 +117,12 @@ class Optimizer(nnx.Pytree):
         params, opt_state, updates = take_step(
             self.tx, self._params(model), opt_state, self._params(grads), self.step[...], **nnx.as_pure(extra_args)
         )
-        nnx.update(model, params, self._frozen_narrowed(model))
+        nnx.update(model, params, self._requantized_frozen(model))
         jax.tree.map(lambda variable, value: variable.set_value(value), self.opt_state, opt_state, is_leaf=is_variable)
         self.step[...] += 1
         return updates
 
-    def _frozen_narrowed(self, model: Any) -> Any:
+    def _requantized_frozen(self, model: Any) -> Any:
         """The frozen parameters, stored again if a user has replaced them by plain arrays."""
         params = nnx.as_pure(nnx.state(model, self._is_frozen))
         known = views.frozen_paths(params)
@@ -130,7 +130,7 @@ class Optimizer(nnx.Pytree):
         def renewed(keys: Any, x: Any) -> Any:  # `autoscale` writes back only the variables that have a new array
             return x if is_scaled(x) or path_of(keys) in known else jnp.copy(x)
 
-        return narrowed(jax.tree.map_with_path(renewed, params, is_leaf=is_scaled), self.policy, self.frozen)
+        return requantized(jax.tree.map_with_path(renewed, params, is_leaf=is_scaled), self.policy, self.frozen)
 
     def _params(self, tree: Any) -> Any:
         return nnx.as_pure(nnx.state(tree, nnx.All(self.wrt, nnx.Not(self._is_frozen))))

@@ -1,4 +1,4 @@
-"""Any Optax optimizer, computing in float32 and storing narrow."""
+"""Any Optax optimizer, computing in float32 and storing its moments in low precision."""
 
 from .moments import register_moments
 from .transform import DynamicRescaleState, dynamic_rescale

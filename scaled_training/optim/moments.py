@@ -1,4 +1,4 @@
-"""Which fields of an optimizer's state can bear being stored narrow.
+"""Which fields of an optimizer's state can be stored in low precision.
 
 A moment is a decaying average, so it forgets its rounding errors. Sums, running maxima, copies of the
 parameters and anything unknown would keep theirs, and stay as the optimizer made them.
@@ -21,7 +21,7 @@ _ORDERS: dict[type, dict[str, int]] = {}
 
 
 def register_moments(state_type: type, *, first: Iterable[str] = (), second: Iterable[str] = ()) -> None:
-    """Lets `dynamic_rescale` store fields of an optimizer's state narrow. Replaces the type's earlier entry.
+    """Lets `dynamic_rescale` quantize fields of an optimizer's state. Replaces the type's earlier entry.
 
         st.optim.register_moments(MyState, first=["velocity"], second=["variance"])
 
@@ -30,7 +30,7 @@ def register_moments(state_type: type, *, first: Iterable[str] = (), second: Ite
       first: its fields that are decaying averages of gradients.
       second: those that are decaying averages of their squares. A positive entry never rounds to zero.
 
-    A field that the optimizer turns out not to average, such as Adamax's `nu`, keeps 32 bits all the same.
+    A field that the update isn't known to decay, such as Adamax's `nu`, keeps 32 bits all the same.
     """
     orders = {
         name: order

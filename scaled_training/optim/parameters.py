@@ -51,7 +51,7 @@ def store_params(
         path = path_of(keys)
         store = functools.partial(_store_param, path=path, policy=policy, frozen=path in paths, origin=_origin(given))
         stored = store(given if load is None else load(path, given))
-        # Inside `autoscale` that has only rounded it. It becomes a parameter as it leaves.
+        # Inside `autoscale` that has only quantized its values. It becomes a parameter as it leaves.
         return narrowing.request(stored, store) if markers.inside_autoscale() else stored
 
     return jax.tree.map_with_path(convert, params, is_leaf=is_scaled)
@@ -71,7 +71,7 @@ def _store_param(leaf: Any, path: Path, policy: Policy, frozen: bool, origin: st
     return storage.convert(leaf, format, like=layout)
 
 
-def narrowed(params: Any, policy: Policy, frozen: Collection[Path]) -> Any:
+def requantized(params: Any, policy: Policy, frozen: Collection[Path]) -> Any:
     """The parameters, with any that a user has replaced by a plain array stored again."""
 
     def convert(keys: Any, leaf: Any) -> Any:

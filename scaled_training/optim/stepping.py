@@ -13,7 +13,7 @@ from ..core.storage import as_float32
 from ..core.tracing import views
 from ..transform.discovery import policy_of_state
 from .formats import Form
-from .parameters import narrowed
+from .parameters import requantized
 from .transform import DynamicRescale, dynamic_rescale, requiring, store_state
 from .updates import add_updates
 
@@ -48,6 +48,6 @@ def take_step(tx: Any, params: Any, opt_state: Any, grads: Any, step: Any, **ext
     with requiring(Form.SCALED):
         proposal = tx.propose(grads, opt_state, stored, **extra_args)
     stored, last_stored = add_updates(stored, proposal.updates, step, proposal.skip)
-    params = jax.tree.map(views.view_like, narrowed(stored, tx.policy, tx.frozen), params, is_leaf=is_scaled)
+    params = jax.tree.map(views.view_like, requantized(stored, tx.policy, tx.frozen), params, is_leaf=is_scaled)
     # The parameters read the old moments. Stored after them, the new ones can overwrite those in place.
     return params, store_state(opt_state, proposal, last_stored), proposal.updates

@@ -1,4 +1,4 @@
-"""Adds updates to narrow parameters, so that small ones are not lost."""
+"""Adds updates to low-precision parameters, so that small ones are not lost."""
 
 from __future__ import annotations
 

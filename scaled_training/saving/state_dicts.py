@@ -43,12 +43,12 @@ def _has_parts(state: Any) -> bool:
 def _saved(target: ScaledArray, state: dict[str, Any]) -> ScaledArray:
     """It may have fewer bits than the target."""
     format = inferred_format(state, serialization.current_path().split("/"), target)
-    if not _widens_exactly(format, target.format):
+    if not _converts_exactly(format, target.format):
         raise _another_policy(target, state)
     return checked(ScaledArray.of(Layout.of(format, target.shape), **state))
 
 
-def _widens_exactly(saved: Format, target: Format) -> bool:
+def _converts_exactly(saved: Format, target: Format) -> bool:
     """Whether every value of one type of data is a value of the other."""
     return target.dtype in (saved.dtype, jnp.float32) or (target.dtype == jnp.float16 and saved.bits <= 8)
 

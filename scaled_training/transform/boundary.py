@@ -22,7 +22,7 @@ class Leaf:
 
     path: Path  # its keys, below the argument or in the result
     state: int | None  # the number of the state that holds it
-    slot: Any  # its place in that state. States that have the same slots can be versions of each other.
+    slot: Any  # its place in that state. A returned state has the slots of the one that it updates.
     stored: Format | None = None  # if it is a `ScaledArray`
     scale_axes: int = 0
     is_differentiated: bool = False  # whether `st.grad` was asked for its gradient
@@ -66,7 +66,7 @@ class Arguments:
 
     @property
     def trains_scaled(self) -> bool:
-        """Whether the parameters that are trained are `ScaledArray`s. An optimizer's state among the leaves tells."""
+        """Whether the parameters that are trained are `ScaledArray`s. Their moments tell, if it has any."""
         telling = [leaf for leaf in self.leaves if leaf.is_optimizer_state] or self.leaves
         return any(leaf.stored and not leaf.layout.frozen for leaf in telling)
 

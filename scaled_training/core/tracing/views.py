@@ -1,7 +1,7 @@
-"""What a traced function's arrays stand for. A stored parameter looks like float32 there, and these tell more.
+"""Inside `autoscale` a `ScaledArray` looks like float32. This module remembers which tracers stand for one.
 
-A view shows one in the 16-bit type that it was made in. The optimizer and the function's results look through it, so
-the parameter keeps all the bits that it is stored in.
+A model that refuses float32 is shown a view: the parameter, cast to the 16-bit type that it was made in. The optimizer
+and the function's results use the view's source, so that the parameter loses none of its stored bits.
 """
 
 from __future__ import annotations

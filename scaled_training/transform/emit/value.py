@@ -17,11 +17,11 @@ from ...core.scaled_array import ScaledArray, is_scaled
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Value:
-    """`data` times each of `scales`. A product has two, as their product can leave float32's range.
+    """`data` times each of `scales`. A matmul's result has two, as their product can leave float32's range.
 
     Attributes:
       scales: None if `data` is the array itself. Otherwise the array is float32.
-      exact: for `report`, what a rounded operand was before.
+      exact: for `report`, what a quantized operand was before.
     """
 
     data: Any

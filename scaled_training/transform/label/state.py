@@ -1,6 +1,6 @@
-"""Finds the results that are new versions of arguments: states, and averages that the caller will feed back.
+"""Finds the results that the caller will pass back in as arguments: states, and running averages.
 
-Rounded to nearest like any other result, one would never move: each call's small change would be lost.
+Those must be rounded stochastically. Rounded to nearest, they would lose each call's small change, and never move.
 """
 
 import collections
@@ -19,11 +19,11 @@ Sources = Mapping[Node, set[int]]
 
 
 class Versions:
-    """Arguments and results go by their numbers.
+    """Matches each result to the argument that it updates. Both are given by their indices among the leaves.
 
     Attributes:
-      of_states: for a result in a state, the argument in the same slot of the state that it comes from.
-      carried: for another result, the argument that it may update, or None if other results have taken those.
+      of_states: for a leaf of a returned state, the leaf at the same place in the state that was passed in.
+      carried: for a result outside a state, the argument that it may update; None if other results match those better.
       fed_back: the results of both kinds.
     """
 
@@ -72,7 +72,10 @@ class Versions:
         return {result: argument for result, argument in matches.items() if argument is not None}
 
     def _parents_of_states(self, arguments: list[int]) -> dict[int | None, int | None]:
-        """Each state comes from the one whose slots flow into its own. Counters weigh most: weights get copied."""
+        """For each returned state, the argument state that most of its leaves are computed from.
+
+        A step counter outvotes the floats, as weights may be copied from another state.
+        """
         sources = self._sources(arguments, _keeps_identity)
         votes: dict[int | None, collections.Counter[int | None]] = collections.defaultdict(collections.Counter)
         for node, result in zip(self._program.outputs, self._results, strict=True):
@@ -84,12 +87,12 @@ class Versions:
         return {state: counts.most_common(1)[0][0] for state, counts in votes.items()}
 
     def _find_carried(self) -> dict[int, int | None]:
-        """Each result takes an argument that it adds a change to, or else any that it is computed from."""
+        """Each result is matched to an argument that it adds a change to, or else to any that it is computed from."""
         likely, possible = self._candidates(_adds), self._candidates(_keeps_identity)
         argument_of: dict[int, int] = {}
         taken: set[int] = set()
         for candidates in (likely, possible):
-            # An average of the parameters comes from them too, so the results with the least choice choose first.
+            # A running average is computed from the parameters too, so results with fewer candidates go first.
             for result, arguments in sorted(candidates.items(), key=lambda item: len(item[1])):
                 free = [index for index in arguments if index not in taken]
                 if free and result not in argument_of:
@@ -108,7 +111,7 @@ class Versions:
         return candidates
 
     def _loose_arguments(self) -> list[int]:
-        """Those outside a state. A bare array counts only beside a state: elsewhere `x + y` is no update of x."""
+        """The arguments outside any state. A bare array counts only if there is a state: `x + y` alone is no update."""
         has_state = any(leaf.slot for leaf in self._arguments)
         loose = []
         for index, (node, leaf) in enumerate(zip(self._program.inputs, self._arguments, strict=True)):

@@ -11,7 +11,7 @@ from ..label import Labels
 
 class Rounding(enum.Enum):
     NONE = enum.auto()  # it is a plain array
-    STORED = enum.auto()  # it is held in that format already
+    STORED = enum.auto()  # it has that format already
     NEAREST = enum.auto()
     STOCHASTIC = enum.auto()
 
@@ -29,7 +29,7 @@ _PLAIN = Export()
 
 
 def plan_results(labels: Labels, plain_results: bool) -> list[Export]:
-    """State comes back held as it was given. With `plain_results`, or with no scaled argument, all else is plain."""
+    """A state keeps its formats. With `plain_results`, or with no scaled argument, all else is plain."""
     may_scale = not plain_results and any(leaf.stored for leaf in labels.arguments)
     has_state = any(leaf.slot for leaf in labels.arguments)
     has_train_state = any(leaf.slot and leaf.stored and not leaf.is_optimizer_state for leaf in labels.arguments)
@@ -67,7 +67,7 @@ def _as_version(labels: Labels, index: int, argument: int | None) -> Export:
         return _PLAIN
     if labels.stored.get(node) == leaf.stored:
         return Export(Rounding.STORED, leaf.stored, argument)
-    # What may as well be an activation is not squeezed into the 8 bits that an argument had.
+    # A result that may be an activation is not quantized to 8 bits only because an argument was.
     keeps_format = leaf.slot or leaf.stored.bits > 8 or (leaf.path and labels.versions.only_updates(argument, index))
     return Export(Rounding.STOCHASTIC, leaf.stored if keeps_format else labels.policy.activations, argument)
 
@@ -75,6 +75,6 @@ def _as_version(labels: Labels, index: int, argument: int | None) -> Export:
 def _as_activation(labels: Labels, index: int) -> Export:
     node = labels.program.outputs[index]
     if node not in labels.stored and node in labels.derived and node.shape and node.has_type(jnp.float32):
-        # Beside 8-bit operands, examples are kept apart. One narrow scale for the whole result would tie them again.
+        # 8-bit operands have a scale for each example. One scale for a float16 result would let examples interact.
         return Export(Rounding.NEAREST, FLOAT32 if labels.policy.operands.bits <= 8 else labels.policy.activations)
     return _as_stored(labels, index)
