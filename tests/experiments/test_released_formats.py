@@ -4,7 +4,8 @@ For each task, format_1.zip holds a finished workdir without its plots, its data
 release had there (`saved`) and after a run twice as long (`continued`). format_1_adamax.zip holds the
 same for a run whose second moments that release held in 8 bits, and this one holds wider. format_1_exports.zip is
 from the last release without a ledger: an image run that is `finished`, the same `stopped` while it was extended, and a
-`lora` run with its `base` and its exports.
+`lora` run with its `base` and its exports. format_1_ledger.zip is from the first release with a ledger: image runs under
+`fp8` and `fp8_minimal`, and the fine-tune `fp8_lora` with its base and its data.
 """
 
 import json
@@ -24,9 +25,10 @@ from support import assert_same_bits, l2_error
 IMAGE = {"dataset": "digits.npz", "policy": "fp8", "optimizer": "adam"}
 LANGUAGE = {"dataset": "text.txt", "policy": "none", "learning_rate": 0.02, "schedule_steps": 8, "sample_tokens": 0}
 SIZES = {"features": 16, "num_heads": 2, "num_layers": 1, "sequence_length": 16, "batch_size": 8}
+LORA = {"pretrained": "llama", "dataset": "sums.jsonl", "lora_rank": 2, "learning_rate": 0.01, "schedule_steps": 8}
 
 
-@pytest.fixture(params=["image", "adamax", "language", "finished"])
+@pytest.fixture(params=["image", "adamax", "language", "finished", "fp8", "fp8_minimal", "fp8_lora"])
 def workdir(request, tmp_path, monkeypatch, no_plots):
     for archive in Path(__file__).parent.glob("format_1*.zip"):
         shutil.unpack_archive(archive, tmp_path)
@@ -39,7 +41,12 @@ def run(tiny, workdir, length):
         return tiny.run(workdir, num_epochs=length, **IMAGE)
     if workdir.name == "adamax":
         return tiny.run(workdir, num_epochs=length, **IMAGE | {"optimizer": optax.adamax})
-    config = load_config("shakespeare", num_steps=4 * length, **LANGUAGE, **SIZES)
+    if workdir.name in ("fp8", "fp8_minimal"):
+        return tiny.run(workdir, num_epochs=length, **IMAGE | {"policy": workdir.name})
+    if workdir.name == "fp8_lora":
+        config = load_config("finetune_llama", num_steps=4 * length, sequence_length=16, sample_tokens=0, **LORA)
+    else:
+        config = load_config("shakespeare", num_steps=4 * length, **LANGUAGE, **SIZES)
     return train_and_evaluate(config, workdir, devices=jax.devices()[:1])
 
 
@@ -75,7 +82,7 @@ def test_a_stopped_run_resumes_and_leaves_what_a_user_has_added(tiny, workdir):
     assert (workdir / "sample.txt").read_text() == "mine"
 
 
-@pytest.mark.parametrize("workdir", ["image", "finished"], indirect=True)
+@pytest.mark.parametrize("workdir", ["image", "finished", "fp8"], indirect=True)
 def test_it_predicts_and_knows_its_data(tiny, workdir, digits, command_line):
     status, printed, _ = command_line(*tiny.flags(workdir)[:4], "--predict", "new.png")
     x = np.asarray(Image.open("new.png"))[None] / 255
