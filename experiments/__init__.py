@@ -11,6 +11,7 @@ _EXPORTS = {
     "Interrupted": "errors",
     "Missing": "errors",
     "Task": "tasks.task",
+    "Unread": "tasks.task",
     "UserError": "errors",
     "load_config": "config.loading",
     "load_params": "workdir.checkpoints",

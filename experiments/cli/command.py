@@ -25,8 +25,8 @@ from ..config.loading import (
 )
 from ..config.records import record
 from ..errors import Diverged, Interrupted, UserError
+from ..processes import say
 from ..training.allocator import reuse_freed_memory
-from ..training.devices import say
 from ..workdir.buckets import as_path, explaining_storage
 from ..workdir.files import to_json
 from .compilation_cache import replacing_damaged_entries
@@ -128,7 +128,7 @@ def _run(argv: list[str]) -> None:
     override(config, overrides)
 
     # Imported late, so that help and typos don't wait for Orbax.
-    from ..training.sweep import plan_sweep, run_sweep
+    from ..sweeps import plan_sweep, run_sweep
     from ..training.train import train_and_evaluate
 
     if hasattr(module, "sweep"):

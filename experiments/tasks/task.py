@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +32,15 @@ class Input(NamedTuple):
 
     field: str  # The config's field that says where it is. That may change: the contents are what is compared.
     digest: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Unread:
+    """A float32 parameter that is still in its file. `read` may return it in a narrower float type."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+    dtype = np.dtype(np.float32)
 
 
 class Task(abc.ABC):
@@ -107,7 +117,7 @@ class Task(abc.ABC):
         """Returns float32 `params`, and `variables`. Keep no reference to them, so that the loop can free them."""
 
     def init_lazily(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        """As `init`, but a parameter may be a `state.Unread`, which the loop reads, shards and narrows one by one."""
+        """As `init`, but a parameter may be an `Unread`, which the loop reads, shards and quantizes in turn."""
         return self.init(key)
 
     @abc.abstractmethod

@@ -1,1 +1,1 @@
-"""A run from start to end, sweeps of runs, and the use of a finished one."""
+"""A run from start to end, and the use of a finished one."""

@@ -1,25 +1,18 @@
-"""The devices of a run: where the state and the batches go, and how processes agree."""
+"""The devices of a run: where the state and the batches go."""
 
-import contextlib
 import functools
-import json
 import os
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from ml_collections import ConfigDict
-from tqdm import tqdm
 
 from ..errors import UserError
 from ..tasks.task import PyTree
-
-T = TypeVar("T")
 
 NO_SHARED_TUNING = "--xla_gpu_shard_autotuning=false"
 _AXIS = "data"
@@ -120,39 +113,3 @@ def avoid_waiting_on_a_cache() -> None:
     if jax.default_backend() == "cpu" or (jax.default_backend() == "gpu" and not tunes_alone):
         jax.config.update("jax_enable_compilation_cache", False)
         compilation_cache.reset_cache()
-
-
-def is_primary() -> bool:
-    return jax.process_index() == 0
-
-
-def say(message: str) -> None:
-    """Prints once per run, above any progress bar."""
-    if is_primary():
-        with tqdm.external_write_mode() if sys.stderr.isatty() else contextlib.nullcontext():
-            print(message, flush=True)
-
-
-def on_primary(fn: Callable[[], T]) -> T:
-    """Runs `fn` on process 0 alone. Every process gets its result, which must be JSON data, or raises its error."""
-    if jax.process_count() == 1:
-        return fn()
-    reply: dict[str, Any] = {}
-    if is_primary():
-        try:
-            reply["result"] = fn()
-        except Exception as error:
-            _broadcast({"error": str(error)})
-            raise
-    reply = _broadcast(reply)
-    if "error" in reply:
-        raise UserError(f"Process 0 failed: {reply['error']}")
-    return reply["result"]
-
-
-def _broadcast(message: dict[str, Any]) -> dict[str, Any]:
-    encoded = json.dumps(message).encode()
-    # Few distinct lengths, since each one is compiled.
-    length = int(multihost_utils.broadcast_one_to_all(np.int32(max(1024, 1 << len(encoded).bit_length()))))
-    received = multihost_utils.broadcast_one_to_all(np.frombuffer(encoded.ljust(length), np.uint8))
-    return json.loads(np.asarray(received, np.uint8).tobytes())

@@ -13,6 +13,7 @@ import scaled_training as st
 from ..config.loading import TASKS, override, task_class
 from ..config.records import matches, record
 from ..errors import UserError, explaining_memory, needs_config
+from ..processes import on_primary, say
 from ..tasks.task import Task
 from ..workdir.adoption import adopt_table
 from ..workdir.buckets import explaining_storage, files_below
@@ -21,7 +22,7 @@ from ..workdir.files import write_text
 from ..workdir.folder import CIRCUMSTANCES, local_view, read_config, read_summary, run_ledger
 from ..workdir.ledger import Ledger
 from ..workdir.lock import Busy, flocked, locked
-from .devices import Devices, on_primary, say
+from .devices import Devices
 from .state import State, abstract_state
 from .steps import Steps
 

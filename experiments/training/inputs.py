@@ -6,10 +6,10 @@ from ml_collections import ConfigDict
 
 from ..config.loading import task_class
 from ..errors import Missing, UserError, explaining_memory
+from ..processes import on_primary, say
 from ..tasks.task import Input, Task
 from ..workdir import checkpoints
 from ..workdir.folder import check_inputs, local_view, recorded_inputs
-from .devices import on_primary, say
 
 _LESS_DATA = "Every process holds all of it. Use a part of the data, or smaller images."
 _INITIAL_WEIGHTS = "initial weights"

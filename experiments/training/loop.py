@@ -14,12 +14,12 @@ import jax
 from tqdm import tqdm
 
 from ..errors import Interrupted
+from ..processes import is_primary, on_primary, say
 from ..workdir.checkpoints import Checkpoints
 from ..workdir.logs import Logs
 from ..workdir.run_folder import RunFolder
 from ..workdir.signals import caught_signals
 from ..workdir.tensors import log2_scales
-from .devices import is_primary, on_primary, say
 from .state import State
 from .steps import Steps
 

@@ -7,10 +7,10 @@ import jax
 import scaled_training as st
 
 from ..errors import explaining_memory
+from ..processes import on_primary, say
 from ..tasks.task import PyTree
 from ..workdir.files import replacing, write_json, write_text
 from .allocator import release_freed_memory
-from .devices import on_primary, say
 from .steps import Steps
 
 _SAMPLED_EXAMPLES = 32

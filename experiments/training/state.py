@@ -1,7 +1,6 @@
 """The state of a run, and how it is first made and placed on the devices."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from scaled_training.optim.owners import shardings_like
 from scaled_training.optim.parameters import frozen_paths, store_params
 
 from ..errors import UserError
-from ..tasks.task import PyTree, Task
+from ..tasks.task import PyTree, Task, Unread
 from .devices import Devices
 
 
@@ -46,15 +45,6 @@ class State(NamedTuple):
 
     def num_params(self) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(self.train.params, is_leaf=is_scaled))
-
-
-@dataclasses.dataclass(frozen=True)
-class Unread:
-    """A float32 parameter that is still in its file. `read` may return it in a narrower float type."""
-
-    shape: tuple[int, ...]
-    read: Callable[[], np.ndarray]
-    dtype = np.dtype(np.float32)
 
 
 def create_state(

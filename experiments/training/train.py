@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from ..config.loading import check_config, task_class
 from ..config.records import record
 from ..errors import Diverged, Missing, explaining_memory
+from ..processes import on_primary, say
 from ..tasks.task import PyTree, Task
 from ..workdir import plots
 from ..workdir.buckets import as_path, explaining_storage
@@ -30,7 +31,7 @@ from ..workdir.folder import (
 from ..workdir.run_folder import RunFolder
 from ..workdir.signals import sigterm_raises
 from ..workdir.tensors import overview
-from .devices import Devices, avoid_waiting_on_a_cache, on_primary, say
+from .devices import Devices, avoid_waiting_on_a_cache
 from .finished import restore_model, step_in_use
 from .inputs import (
     check_continued_run,

@@ -21,8 +21,8 @@ from scaled_training.core.layout import Layout
 from scaled_training.core.scaled_array import is_scaled
 
 from ..errors import Damaged, Refused, UserError
+from ..processes import on_primary, say
 from ..tasks.task import PyTree
-from ..training.devices import on_primary, say
 from .buckets import (
     absolute,
     as_path,

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from scaled_training.experiments import UserError
-from scaled_training.experiments.data import csv_files, images
-from scaled_training.experiments.data.load import load_images
+from scaled_training.experiments.tasks.image.data import csv_files, images
+from scaled_training.experiments.tasks.image.data.load import load_images
 
 IDX_NAMES = {
     "x_train": "train-images-idx3-ubyte",

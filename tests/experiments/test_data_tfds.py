@@ -14,8 +14,8 @@ import tensorflow_datasets as tfds
 from PIL import Image
 
 from scaled_training.experiments import UserError
-from scaled_training.experiments.data import download
-from scaled_training.experiments.data.load import load_images
+from scaled_training.experiments.tasks.image.data.load import load_images
+from scaled_training.experiments.tasks.readers import download
 
 
 @pytest.fixture(autouse=True)

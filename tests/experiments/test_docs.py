@@ -10,7 +10,7 @@ import pytest
 
 from scaled_training.experiments import load_config, load_params, load_variables
 from scaled_training.experiments.config.loading import config_of, load_config_file
-from scaled_training.experiments.training.sweep import plan_sweep
+from scaled_training.experiments.sweeps import plan_sweep
 
 PAGE = (Path(__file__).parents[2] / "docs" / "experiments.md").read_text()
 

@@ -16,9 +16,9 @@ import pytest
 from PIL import Image
 
 from scaled_training.experiments import UserError, load_params, load_variables
-from scaled_training.experiments.data import images
-from scaled_training.experiments.data.images import Options
-from scaled_training.experiments.data.load import load_held_out, load_images
+from scaled_training.experiments.tasks.image.data import images
+from scaled_training.experiments.tasks.image.data.images import Options
+from scaled_training.experiments.tasks.image.data.load import load_held_out, load_images
 from scaled_training.experiments.tasks.image.models import ResNet
 
 pytestmark = pytest.mark.usefixtures("no_plots")

@@ -10,11 +10,11 @@ import optax
 import pytest
 from ml_collections import ConfigDict
 
-from scaled_training.experiments import UserError, load_config
+from scaled_training.experiments import UserError, load_config, sweeps
 from scaled_training.experiments.config.loading import config_of, load_config_file
 from scaled_training.experiments.config.records import describe, record
-from scaled_training.experiments.training import sweep, train
-from scaled_training.experiments.training.sweep import running
+from scaled_training.experiments.sweeps import running
+from scaled_training.experiments.training import train
 
 START = """
 import functools
@@ -120,7 +120,7 @@ def test_a_sweep_over_functions(runs, body):
 def plan(tmp_path, body):
     (tmp_path / "mine.py").write_text(f"{START}{FRESH}def sweep(add):\n {body}")
     module = load_config_file(tmp_path / "mine.py")
-    return sweep.plan_sweep(module, config_of(module))
+    return sweeps.plan_sweep(module, config_of(module))
 
 
 def test_a_longer_loop_keeps_its_folders_and_their_configs(tmp_path):

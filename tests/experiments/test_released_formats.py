@@ -4,8 +4,8 @@ For each task, format_1.zip holds a finished workdir without its plots, its data
 release had there (`saved`) and after a run twice as long (`continued`). format_1_adamax.zip holds the
 same for a run whose second moments that release held in 8 bits, and this one holds wider. format_1_exports.zip is
 from the last release without a ledger: an image run that is `finished`, the same `stopped` while it was extended, and a
-`lora` run with its `base` and its exports. format_1_ledger.zip is from the first release with a ledger: image runs under
-`fp8` and `fp8_minimal`, and the fine-tune `fp8_lora` with its base and its data.
+`lora` run with its `base` and its exports. format_1_ledger.zip is from the first release with a ledger: image runs
+under `fp8` and `fp8_minimal`, and the fine-tune `fp8_lora` with its base and its data.
 """
 
 import json

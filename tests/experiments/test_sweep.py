@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from scaled_training.experiments.config.loading import config_of, load_config_file
+from scaled_training.experiments.sweeps import comparison, plan_sweep, running
 from scaled_training.experiments.tasks.image.task import ImageTask
-from scaled_training.experiments.training.sweep import comparison, plan_sweep, running
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 

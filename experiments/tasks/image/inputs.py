@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ...data.images import ImageData, Split, on_one_scale, size_of
 from ...errors import UserError
 from ...workdir.files import write_json
+from .data.images import ImageData, Split, on_one_scale, size_of
 
 FILE = "images.json"
 

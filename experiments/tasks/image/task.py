@@ -16,15 +16,15 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from ...config.loading import field_value, require
-from ...data.image_files import bit_depth_of, is_image, read_images
-from ...data.images import ImageData, Options, Split
-from ...data.listing import walk, warn_of_skipped
-from ...data.load import load_held_out, load_images, locate
 from ...errors import UserError, needs_config
-from ...training.devices import say
+from ...processes import say
 from ...workdir.files import to_csv, to_json
+from ..readers.listing import walk, warn_of_skipped
 from ..task import Aux, Batch, Input, PyTree, Task
 from .classifier import Classifier, check_model_args
+from .data.image_files import bit_depth_of, is_image, read_images
+from .data.images import ImageData, Options, Split
+from .data.load import load_held_out, load_images, locate
 from .inputs import FILE, Inputs
 from .models import MODELS
 

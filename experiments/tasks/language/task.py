@@ -16,11 +16,10 @@ from ml_collections import ConfigDict
 from scaled_training.transform.compat import RUN_ONCE
 
 from ...errors import UserError
-from ...training.devices import say
-from ...training.state import Unread
+from ...processes import say
 from ...workdir.files import write_text
 from ...workdir.folder import read_summary
-from ..task import Aux, Batch, Input, PyTree, Task
+from ..task import Aux, Batch, Input, PyTree, Task, Unread
 from .attention import has_fused_attention
 from .data.corpus import Corpus
 from .data.dataset import Dataset

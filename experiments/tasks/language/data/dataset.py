@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from ....errors import UserError
-from ....training.devices import is_primary
+from ....processes import is_primary
 from ....workdir.files import checksum
 from ..tokenizer import Tokenizer
 from .examples import Example

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ml_collections import ConfigDict
 
 from ....errors import UserError
-from ....training.devices import say
+from ....processes import say
 from .corpus import Corpus, Rows, TextRows
 from .dataset import Dataset
 from .packing import PackedRows

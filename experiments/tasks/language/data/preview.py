@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....training.devices import say
+from ....processes import say
 from ..tokenizer import Tokenizer
 from .dataset import Dataset
 from .examples import Example, visible_until

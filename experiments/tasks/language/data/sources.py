@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ....data.download import download
-from ....data.listing import walk
 from ....errors import Missing, UserError
-from ....training.devices import say
+from ....processes import say
 from ....workdir.ledger import without_runs_files
+from ...readers.download import download
+from ...readers.listing import walk
 from ..extra import needing_the_extra
 
 TFDS_NAME = "tiny_shakespeare"

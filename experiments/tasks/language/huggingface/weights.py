@@ -15,7 +15,7 @@ import safetensors
 from flax import nnx
 
 from ....errors import UserError
-from ....training.state import Unread
+from ...task import Unread
 from .architectures import Layout
 from .folder import CONFIG_FILE, SHARD_INDEX_FILE, WEIGHTS_FILE, read_json
 

@@ -14,7 +14,7 @@ from typing import IO, cast
 
 import numpy as np
 
-from ..errors import UserError
+from ....errors import UserError
 
 MAX_BYTES = 8 * 2**30  # Of one array, once it is decompressed.
 MAX_CLASSES = 100_000

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from numpy.lib import format as npy
 
-from ..errors import UserError
-from ..training.devices import say
+from ....errors import UserError
+from ....processes import say
 from .images import Options, Split, check_size
 
 _NAMES = {"x": ("x_{}", "{}_x", "{}_images"), "y": ("y_{}", "{}_y", "{}_labels")}

@@ -8,18 +8,18 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from ...config.loading import field_value
-from ...config.records import describe
-from ...errors import UserError
-from ...workdir.adoption import adopt_table
-from ...workdir.buckets import explaining_storage
-from ...workdir.files import to_csv, write_text
-from ...workdir.folder import as_begun, checkpoint_steps, ending_of
-from ...workdir.ledger import Ledger
-from ...workdir.lock import check_writable, flocked
-from ...workdir.logs import METRICS, read_rows
-from ...workdir.plots import plot_sweep
-from ..devices import say
+from ..config.loading import field_value
+from ..config.records import describe
+from ..errors import UserError
+from ..processes import say
+from ..workdir.adoption import adopt_table
+from ..workdir.buckets import explaining_storage
+from ..workdir.files import to_csv, write_text
+from ..workdir.folder import as_begun, checkpoint_steps, ending_of
+from ..workdir.ledger import Ledger
+from ..workdir.lock import check_writable, flocked
+from ..workdir.logs import METRICS, read_rows
+from ..workdir.plots import plot_sweep
 from .planning import Run
 
 ERROR = "error.txt"

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import UserError
-from .download import data_dir
+from ....errors import UserError
+from ...readers.download import data_dir
 from .images import Options, Split, check_size
 
 INFO = "dataset_info.json"

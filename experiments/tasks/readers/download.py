@@ -8,7 +8,7 @@ from typing import Any
 
 import requests
 
-from ..errors import UserError
+from ...errors import UserError
 
 PROBE_SECONDS = 5
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..errors import UserError
-from ..training.devices import say
+from ...errors import UserError
+from ...processes import say
 
 
 def is_clutter(name: str) -> bool:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import UserError
+from ....errors import UserError
+from ...readers.listing import subfolders, walk, warn_of_skipped
 from .image_files import bit_depth_of, common_shape, is_image, read_images
 from .images import TEST_NAMES, Options, Split, names_split
-from .listing import subfolders, walk, warn_of_skipped
 
 Classes = dict[str, list[Path]]
 

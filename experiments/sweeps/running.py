@@ -7,17 +7,17 @@ from pathlib import Path
 
 import jax
 
-from ...config.loading import check_config
-from ...config.records import record
-from ...errors import Diverged, Interrupted, Refused, UserError
-from ...workdir.buckets import as_path, explaining_storage
-from ...workdir.files import to_json
-from ...workdir.folder import as_begun, ending_of, has_results, recorded_inputs
-from ...workdir.lock import Busy, check_writable
-from ...workdir.run_folder import check_room
-from ..devices import is_primary, on_primary, say
-from ..inputs import check_earlier_run
-from ..train import train_and_evaluate
+from ..config.loading import check_config
+from ..config.records import record
+from ..errors import Diverged, Interrupted, Refused, UserError
+from ..processes import is_primary, on_primary, say
+from ..training.inputs import check_earlier_run
+from ..training.train import train_and_evaluate
+from ..workdir.buckets import as_path, explaining_storage
+from ..workdir.files import to_json
+from ..workdir.folder import as_begun, ending_of, has_results, recorded_inputs
+from ..workdir.lock import Busy, check_writable
+from ..workdir.run_folder import check_room
 from .comparison import ERROR, check_room_for_comparison, forget_error, record_error, write_comparison
 from .planning import Run, in_earlier_folders
 from .twins import refuse_twins

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import Missing, UserError, suggest
+from ....errors import Missing, UserError, suggest
+from ...readers.download import data_dir, download
+from ...readers.listing import walk, warn_of_skipped
 from . import idx, prepared
 from .class_folders import has_class_folders, has_images, read_class_folders
 from .csv_files import read_csv
-from .download import data_dir, download
 from .image_files import is_image
 from .images import TEST_NAMES, ImageData, Options, Split, names_split
-from .listing import walk, warn_of_skipped
 from .npz import read_npz
 
 Reader = Callable[[str, Options], Split]  # Of the split `train` or `test`.

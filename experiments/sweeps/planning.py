@@ -13,10 +13,10 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from ...config.loading import blamed_on, check_config, field_value, overridden
-from ...config.records import captured, describe, record_by_name
-from ...errors import UserError
-from ..devices import Devices
+from ..config.loading import blamed_on, check_config, field_value, overridden
+from ..config.records import captured, describe, record_by_name
+from ..errors import UserError
+from ..training.devices import Devices
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageFile, ImageOps
 
-from ..errors import UserError
-from ..training.devices import say
+from ....errors import UserError
+from ....processes import say
+from ...readers.listing import is_clutter
 from .bit_depth import deep_values, is_deep, least_depth, to_bytes
 from .images import check_size
-from .listing import is_clutter
 
 _FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 _SUFFIXES = {

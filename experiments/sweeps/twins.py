@@ -13,12 +13,11 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from ...config.loading import TASKS, field_value, task_class
-from ...config.records import describe
-from ...errors import UserError
-from ...tasks.task import Task
-from ...workdir.folder import CIRCUMSTANCES, LENGTH
-from ..state import Unread
+from ..config.loading import TASKS, field_value, task_class
+from ..config.records import describe
+from ..errors import UserError
+from ..tasks.task import Task, Unread
+from ..workdir.folder import CIRCUMSTANCES, LENGTH
 from .planning import Run
 
 # The driver reads these itself. Runs that differ in one of them need not be traced.

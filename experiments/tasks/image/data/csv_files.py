@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from charset_normalizer.utils import identify_sig_or_bom
 
-from ..errors import UserError
+from ....errors import UserError
 from .images import Options, Split, check_size, compact, opened
 
 MAX_LINE_CHARACTERS = 2**24

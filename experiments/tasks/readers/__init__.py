@@ -1,0 +1,1 @@
+"""What both tasks need to find, fetch and read their data's files."""
