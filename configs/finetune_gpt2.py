@@ -2,8 +2,9 @@
 
 from ml_collections import ConfigDict
 
-from scaled_training.configs._language import fine_tuning_config
+from scaled_training.experiments.config.fields import new_config
+from scaled_training.experiments.tasks.language.fields import FINE_TUNING_FIELDS
 
 
 def get_config() -> ConfigDict:
-    return fine_tuning_config("distilbert/distilgpt2", learning_rate=5e-5).lock()
+    return new_config(FINE_TUNING_FIELDS, pretrained="distilbert/distilgpt2", learning_rate=5e-5)

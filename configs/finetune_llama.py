@@ -2,10 +2,10 @@
 
 from ml_collections import ConfigDict
 
-from scaled_training.configs._language import fine_tuning_config
+from scaled_training.experiments.config.fields import new_config
+from scaled_training.experiments.tasks.language.fields import FINE_TUNING_FIELDS
 
 
 def get_config() -> ConfigDict:
-    config = fine_tuning_config("HuggingFaceTB/SmolLM2-135M-Instruct", learning_rate=1e-4)
-    config.report = False  # It needs more memory than training does.
-    return config.lock()
+    # A report needs more memory than training does.
+    return new_config(FINE_TUNING_FIELDS, pretrained="HuggingFaceTB/SmolLM2-135M-Instruct", report=False)

@@ -2,12 +2,9 @@
 
 from ml_collections import ConfigDict
 
-from scaled_training.configs._language import language_config
+from scaled_training.experiments.config.fields import new_config
+from scaled_training.experiments.tasks.language.fields import CHARACTER_FIELDS
 
 
 def get_config() -> ConfigDict:
-    config = language_config(learning_rate=2e-3, batch_size=16, sequence_length=64, num_steps=1000)
-    config.features = 96
-    config.num_heads = 4
-    config.num_layers = 2
-    return config.lock()
+    return new_config(CHARACTER_FIELDS, learning_rate=2e-3, batch_size=16, log_every_steps=50)

@@ -14,8 +14,8 @@ _EXPORTS = {
     "Unread": "tasks.task",
     "UserError": "errors",
     "load_config": "config.loading",
-    "load_params": "workdir.checkpoints",
-    "load_variables": "workdir.checkpoints",
+    "load_params": "workdir.restoring",
+    "load_variables": "workdir.restoring",
     "train_and_evaluate": "training.train",
 }
 __all__ = list(_EXPORTS)

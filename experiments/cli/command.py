@@ -14,18 +14,11 @@ from ml_collections import ConfigDict
 
 import scaled_training as st
 
-from ..config.loading import (
-    check_config,
-    config_of,
-    field_type,
-    load_config_file,
-    override,
-    shipped_configs,
-    task_class,
-)
+from ..config.loading import config_of, field_type, load_config_file, override, shipped_configs
 from ..config.records import record
 from ..errors import Diverged, Interrupted, UserError
 from ..processes import say
+from ..tasks.registry import check_config, task_class
 from ..training.allocator import reuse_freed_memory
 from ..workdir.buckets import as_path, explaining_storage
 from ..workdir.files import to_json

@@ -1,1 +1,1 @@
-"""Configs: loading, overriding, checking and recording them."""
+"""Configs: defining their fields, and loading, overriding and recording them."""

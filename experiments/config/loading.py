@@ -1,15 +1,12 @@
-"""Loading, overriding and checking configs."""
+"""Loading configs, and overriding their fields."""
 
 import contextlib
 import copy
-import importlib
-import math
-import numbers
 import os
 import re
 import sys
 import traceback
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,14 +14,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict, FieldReference, FrozenConfigDict
 
-import scaled_training as st
-
-from ..errors import Missing, UserError, suggest
-from ..tasks.task import Task
-from ..workdir.buckets import as_path, explaining_storage
-
-_NAME_OR_OBJECT = ("task", "policy", "model", "optimizer", "image_size", "label_column")
-TASKS = {"image": ("..tasks.image.task", "ImageTask"), "language": ("..tasks.language.task", "LanguageTask")}
+from ..errors import UserError, suggest
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -112,21 +102,25 @@ def field_type(config: ConfigDict, name: str) -> type:
     value = field_value(config, name)
     if value is not None:
         return type(value)
-    parent, _, last = name.rpartition(".")
-    owner = field_value(config, parent) if parent else config
+    owner, last = _owner(config, name)
     return owner.get_type(last)
+
+
+def _owner(config: ConfigDict, name: str) -> tuple[ConfigDict, str]:
+    """The config or nested config that holds a field, and the field's name in it."""
+    parent, _, last = name.rpartition(".")
+    return field_value(config, parent) if parent else config, last
 
 
 def override(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
     """Sets fields in place, so that references to them and functions that read the config see the new values."""
     for name, value in overrides.items():
         current = field_value(config, name)
-        parent, _, last = name.rpartition(".")
-        owner = field_value(config, parent) if parent else config
+        owner, last = _owner(config, name)
         value = value.item() if isinstance(value, np.generic) else value
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
         value = float(value) if isinstance(current, float) and type(value) is int else value
-        if name not in _NAME_OR_OBJECT and not _same_kind(value, current):
+        if owner.get_type(last) is not object and not _same_kind(value, current):
             raise UserError(f"{name} must be of type {type(current).__name__}, not {value!r}.")
         with owner.ignore_type():
             owner[last] = ConfigDict(value) if isinstance(value, dict) and isinstance(current, ConfigDict) else value
@@ -163,59 +157,3 @@ def _undoing(config: ConfigDict) -> Iterator[None]:
 
 def _same_kind(value: Any, current: Any) -> bool:
     return type(value) is type(current) or not isinstance(current, bool | int | float | str)
-
-
-def require(
-    config: ConfigDict,
-    name: str,
-    *,
-    at_least: float | None = None,
-    above: float | None = None,
-    below: float | None = None,
-    one_of: Collection[str] | None = None,
-) -> None:
-    """Raises UserError unless the field is one of the names, or a finite number within the bounds."""
-    value = field_value(config, name)
-    if one_of is not None:
-        if not isinstance(value, str) or value not in one_of:
-            raise UserError(f"Unknown {name} {value!r}. {suggest(value, one_of)}")
-    elif not (
-        isinstance(value, numbers.Real)
-        and math.isfinite(value)
-        and (at_least is None or float(value) >= at_least)
-        and (above is None or float(value) > above)
-        and (below is None or float(value) < below)
-    ):
-        bounds = {"of at least": at_least, "above": above, "below": below}
-        wanted = " and ".join(f"{words} {bound}" for words, bound in bounds.items() if bound is not None)
-        raise UserError(f"{name} is {value!r}. Set it to a finite number {wanted}.")
-
-
-def task_class(config: ConfigDict) -> type[Task]:
-    task = field_value(config, "task")
-    if isinstance(task, type) and issubclass(task, Task):
-        return task
-    require(config, "task", one_of=TASKS)
-    module, name = TASKS[task]
-    return getattr(importlib.import_module(module, __package__), name)
-
-
-def check_config(config: ConfigDict, *, inputs_may_be_gone: bool = False) -> None:
-    """Raises UserError for any bad value that can be found without loading data.
-
-    A run that has begun may do without an input, and says so later if it can't.
-    """
-    if not isinstance(field_value(config, "policy"), st.Policy):
-        require(config, "policy", one_of=["none", *st.Policy.presets()])
-    require(config, "sharding", one_of=["data", "fsdp"])
-    require(config, "learning_rate", at_least=0)
-    require(config, "seed", at_least=0, below=2**32)
-    require(config, "checkpoint_every_steps", at_least=0)
-    for name in ("batch_size", "accumulation_steps", "log_every_steps", "keep_checkpoints", "max_nonfinite_steps"):
-        require(config, name, at_least=1)
-    if not field_value(config, "dataset"):
-        raise UserError("dataset is empty. Set it to a data set's name or path.")
-    with contextlib.suppress(Missing) if inputs_may_be_gone else contextlib.nullcontext(), explaining_storage():
-        task_class(config).check_config(config)
-        if field_value(config, "init_from") and not as_path(config.init_from).is_dir():
-            raise Missing(f"init_from is {config.init_from}, which is not a folder. Give a workdir or a checkpoint.")

@@ -26,21 +26,12 @@ _MAX_CAPTURED_CHARACTERS = 200
 
 def record(value: Any) -> Any:
     """For config.json. Of what a function captures it shows the numbers alone: a list or a cache may change."""
-    return _Recorder(numbers.Number).record(value)
+    return Recorder(numbers.Number).record(value)
 
 
 def describe(value: Any) -> Any:
     """For telling a sweep's runs apart: like `record`, with all that a function, class or object captures."""
-    return _Recorder(object).record(value)
-
-
-def record_by_name(value: Any) -> Any:
-    """As release 0.1.0 recorded: a function by its name, and a lambda by its line of source."""
-    return _Recorder(None).record(value)
-
-
-def matches(recorded: Any, value: Any) -> bool:
-    return recorded in (record(value), record_by_name(value))
+    return Recorder(object).record(value)
 
 
 def captured(function: FunctionType) -> dict[str, Any]:
@@ -56,8 +47,8 @@ def captured(function: FunctionType) -> dict[str, Any]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Recorder:
-    shown: type | None  # The captured values to show.
+class Recorder:
+    shown: type  # The captured values to show.
     depth: int = 0
 
     def record(self, value: Any) -> Any:
@@ -80,21 +71,19 @@ class _Recorder:
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.repr}
             return _call(type(value).__qualname__, [], self.record(fields))
-        if self.shown and isinstance(value, set | frozenset):
+        return self.record_object(value)
+
+    def record_object(self, value: Any) -> Any:
+        if isinstance(value, set | frozenset):
             return sorted(map(self.record, value), key=str)
-        name = getattr(value, "__qualname__", None) or re.sub(r" at 0x[0-9a-f]+", "", repr(value))
-        is_lambda = isinstance(value, FunctionType) and value.__name__ == "<lambda>"
-        if is_lambda and not self.shown:
-            with contextlib.suppress(OSError):  # A lambda typed at a prompt has no source.
-                return " ".join(inspect.getsource(value).split())
         details = self._details(value)
-        if is_lambda and self.shown:
+        if isinstance(value, FunctionType) and value.__name__ == "<lambda>":
             return f"{_call('lambda', [], details)}: {_body(value)}"
-        return _call(name, [], details) if details else name
+        return _call(name_of_object(value), [], details) if details else name_of_object(value)
 
     def _details(self, value: Any) -> dict[str, Any]:
         """What tells apart two objects of one name, such as the functions that one factory makes."""
-        if self.shown is None or self.depth == _MAX_DEPTH:
+        if self.depth == _MAX_DEPTH:
             return {}
         is_local = "<" in getattr(value, "__qualname__", "")
         values: dict[str, Any] = {}
@@ -110,12 +99,11 @@ class _Recorder:
                     values[name] = member
         elif self.shown is object and type(value).__repr__ is object.__repr__:
             values = getattr(value, "__dict__", {})
-        inner = _Recorder(self.shown, self.depth + 1)
-        # A run's own config is recorded field by field.
+        inner = Recorder(self.shown, self.depth + 1)
         return {
-            name: shortened(inner.record(np.asarray(item) if _is_numeric_array(item) else item))
+            name: shortened(inner.record(on_host(item)))
             for name, item in sorted(values.items())
-            if isinstance(item, self.shown) and not (isinstance(item, ConfigDict) and "task" in item)
+            if isinstance(item, self.shown) and not is_the_config(item)
         }
 
 
@@ -123,8 +111,18 @@ def _is_own_method(owner: type, member: FunctionType) -> bool:
     return inspect.unwrap(member).__code__.co_qualname.startswith(owner.__qualname__)
 
 
-def _is_numeric_array(value: Any) -> bool:
-    return isinstance(value, jax.Array) and not jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+def name_of_object(value: Any) -> str:
+    return getattr(value, "__qualname__", None) or re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+
+
+def is_the_config(value: Any) -> bool:
+    """A function may read the run's own config, which is recorded field by field."""
+    return isinstance(value, ConfigDict) and "task" in value
+
+
+def on_host(value: Any) -> Any:
+    is_numeric = isinstance(value, jax.Array) and not jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return np.asarray(value) if is_numeric else value
 
 
 def _body(function: FunctionType) -> str:

@@ -6,19 +6,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ml_collections import ConfigDict
-
 from ..config.loading import field_value
 from ..config.records import describe
 from ..errors import UserError
 from ..processes import say
-from ..workdir.adoption import adopt_table
+from ..training.rerun import Rerun
 from ..workdir.buckets import explaining_storage
 from ..workdir.files import to_csv, write_text
-from ..workdir.folder import as_begun, checkpoint_steps, ending_of
 from ..workdir.ledger import Ledger
 from ..workdir.lock import check_writable, flocked
 from ..workdir.logs import METRICS, read_rows
+from ..workdir.migrations import adopt_errors, adopt_table
 from ..workdir.plots import plot_sweep
 from .planning import Run
 
@@ -30,11 +28,7 @@ _SHOWN = ("status", "test_loss", "test_accuracy", "steps", "skipped_steps", "sta
 def check_room_for_comparison(runs: Sequence[Run], workdir: Path) -> None:
     with _ledger(workdir) as (ledger, _):
         ledger.check([_TABLE, _PLOT])
-        if ledger.is_new and ledger.files:  # The sweep is from before there was a ledger, and so are its errors.
-            for errors in (Ledger(workdir / run.folder, "error") for run in runs):
-                if errors.is_new and (errors.folder / ERROR).exists():
-                    errors.adopt([ERROR])
-                    errors.publish({})
+        adopt_errors(ledger, [run.folder for run in runs])
 
 
 def write_comparison(runs: Sequence[Run], workdir: Path) -> None:
@@ -43,9 +37,9 @@ def write_comparison(runs: Sequence[Run], workdir: Path) -> None:
     with _ledger(workdir) as (ledger, is_locked), tempfile.TemporaryDirectory() as draft:
         rows = []
         for position, run in enumerate(runs):
-            with run.config() as config:
-                row = {"index": position, "run": run.folder} | {n: describe(field_value(config, n)) for n in swept}
-                rows.append(row | _result(workdir / run.folder, config))
+            with run.rerun(workdir) as rerun:
+                fields = {name: describe(field_value(rerun.config, name)) for name in swept}
+                rows.append({"index": position, "run": run.folder} | fields | _result(rerun))
         columns = list(dict.fromkeys(["index", "run", *swept, *_SHOWN, *(name for row in rows for name in row)]))
         columns = [name for name in columns if name != "format_version"]
         files = {name: Path(draft, name) for name in (_TABLE, _PLOT)}
@@ -81,17 +75,18 @@ def _ledger(workdir: Path) -> Iterator[tuple[Ledger, bool]]:
     with flocked(workdir / ".sweep.lock", wait=True) as is_locked:
         ledger = Ledger(workdir, "sweep")
         ledger.complete()
-        adopt_table(ledger, _TABLE, "index,run,", _PLOT)
+        adopt_table(ledger)
         yield ledger, is_locked
 
 
-def _result(folder: Path, config: ConfigDict) -> dict[str, Any]:
+def _result(rerun: Rerun) -> dict[str, Any]:
     """An error from a try with another config doesn't hide this config's results."""
-    if summary := ending_of(folder, as_begun(folder, config)):
+    folder = rerun.workdir
+    if summary := rerun.ending():
         return summary
     if ERROR in Ledger(folder, "error").files and (folder / ERROR).exists():
         return {"status": "failed", "error": (folder / ERROR).read_text(encoding="utf-8").partition("\n")[0]}
-    return {"status": "unfinished" if checkpoint_steps(folder / "checkpoints") else "pending"}
+    return {"status": "unfinished" if rerun.saved.steps else "pending"}
 
 
 def _table(rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> str:

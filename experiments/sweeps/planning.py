@@ -13,10 +13,13 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from ..config.loading import blamed_on, check_config, field_value, overridden
-from ..config.records import captured, describe, record_by_name
+from ..config.loading import blamed_on, field_value, overridden
+from ..config.records import captured, describe
 from ..errors import UserError
+from ..tasks.registry import check_config
 from ..training.devices import Devices
+from ..training.rerun import Rerun
+from ..workdir.migrations import first_record
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,10 +36,17 @@ class Run:
         with overridden(self.base, self.overrides):
             yield self.base
 
+    @contextlib.contextmanager
+    def rerun(self, workdir: Path) -> Iterator[Rerun]:
+        """`workdir` is the sweep's."""
+        with self.config() as config:
+            yield Rerun(config, workdir / self.folder)
+
 
 def plan_sweep(module: ModuleType, config: ConfigDict, fixed: Collection[str] = ()) -> list[Run]:
     """The runs of a config file's `sweep(add)`, all checked. `fixed` names the fields set on the command line."""
     runs: list[Run] = []
+    configs: list[Any] = []
 
     def add(**overrides: Any) -> None:
         if clash := sorted(overrides.keys() & set(fixed)):
@@ -46,8 +56,13 @@ def plan_sweep(module: ModuleType, config: ConfigDict, fixed: Collection[str] = 
             check_config(config, inputs_may_be_gone=True)
             Devices(config)
             label, folder = _names({name: describe(field_value(config, name)) for name in overrides})
-        if any(run.folder.lower() == folder.lower() for run in runs):
-            raise UserError(f"The sweep adds {label} twice. Remove one, or give each a seed.")
+            described = describe(config)
+        for run, other in zip(runs, configs, strict=True):
+            if other == described or run.folder.lower() == folder.lower():
+                raise UserError(
+                    f"The sweep adds one run twice, as ({run.label}) and ({label}). Remove one, or give each a seed."
+                )
+        configs.append(described)
         runs.append(Run(folder, label, overrides, config))
 
     with blamed_on(module):
@@ -95,11 +110,11 @@ def _names(recorded: Mapping[str, Any]) -> tuple[str, str]:
 
 
 def in_earlier_folders(runs: Sequence[Run], workdir: Path) -> list[Run]:
-    """Release 0.1.0 left what a function captures out of a folder's name. A run that began there stays there."""
+    """A run stays in the folder that it began in, if that was named by `first_record`."""
     earlier = []
     for run in runs:
         with run.config() as config:
-            earlier.append(_names({name: record_by_name(field_value(config, name)) for name in run.overrides})[1])
+            earlier.append(_names({name: first_record(field_value(config, name)) for name in run.overrides})[1])
     counts = collections.Counter(earlier)
     return [
         dataclasses.replace(run, folder=folder) if counts[folder] == 1 and (workdir / folder).exists() else run

@@ -4,23 +4,23 @@ import os
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 
-from ..config.loading import check_config
 from ..config.records import record
 from ..errors import Diverged, Interrupted, Refused, UserError
 from ..processes import is_primary, on_primary, say
-from ..training.inputs import check_earlier_run
+from ..tasks.registry import check_config
+from ..training.decision import check_ended_run
+from ..training.rerun import Rerun
 from ..training.train import train_and_evaluate
 from ..workdir.buckets import as_path, explaining_storage
 from ..workdir.files import to_json
-from ..workdir.folder import as_begun, ending_of, has_results, recorded_inputs
 from ..workdir.lock import Busy, check_writable
-from ..workdir.run_folder import check_room
+from ..workdir.saved_run import CONFIG, SavedRun
 from .comparison import ERROR, check_room_for_comparison, forget_error, record_error, write_comparison
 from .planning import Run, in_earlier_folders
-from .twins import refuse_twins
 
 
 @explaining_storage()
@@ -31,7 +31,7 @@ def run_sweep(runs: Sequence[Run], workdir: str | os.PathLike[str], index: int |
         raise UserError(f"--run-index is {index}, but the sweep has {len(runs)} runs. Use 0 to {len(runs) - 1}.")
     runs = in_earlier_folders(runs, workdir)
     chosen = runs if index is None else [runs[index]]
-    begun = on_primary(lambda: [run.folder for run in runs if has_results(workdir / run.folder)])
+    begun = on_primary(lambda: [run.folder for run in runs if SavedRun(workdir / run.folder).has_results])
     new = [run for run in chosen if run.folder not in begun]
     for run in new:
         with run.config() as config:
@@ -39,12 +39,11 @@ def run_sweep(runs: Sequence[Run], workdir: str | os.PathLike[str], index: int |
     on_primary(lambda: check_writable(workdir))
     on_primary(lambda: _check_workdir(runs, chosen, workdir))
     _check_inputs(runs, workdir)
-    refuse_twins(runs, new)
     failed = []
     for position, run in enumerate(runs):
         if index in (None, position):
             say(f"\nRun {position} (0 to {len(runs) - 1}): {run.label}")
-            if not _train(run, workdir / run.folder):
+            if not _train(run, workdir):
                 failed.append(run.folder)
     if new:  # An input may have changed between two runs.
         _check_inputs(runs, workdir)
@@ -53,14 +52,20 @@ def run_sweep(runs: Sequence[Run], workdir: str | os.PathLike[str], index: int |
 
 
 def _check_workdir(runs: Sequence[Run], chosen: Sequence[Run], workdir: Path) -> None:
-    if (workdir / "config.json").exists():
+    if (workdir / CONFIG).exists():
         raise UserError(f"{workdir} holds a single run. Choose another workdir for the sweep.")
     check_room_for_comparison(runs, workdir)
     for run in runs:
-        with run.config() as config:
+        with run.rerun(workdir) as rerun:
             # This also refuses a changed config, with which the table would mix old results and new.
-            if ending_of(workdir / run.folder, as_begun(workdir / run.folder, config)) is None and run in chosen:
-                check_room(workdir / run.folder, config)
+            if _ending(rerun) is None and run in chosen:
+                rerun.check_room()
+
+
+def _ending(rerun: Rerun) -> dict[str, Any] | None:
+    """The summary of a run that needs no more work. Files that were deleted with its checkpoints stay deleted."""
+    summary = rerun.ending()
+    return None if rerun.lost_files() and rerun.saved.steps else summary
 
 
 def _check_inputs(runs: Sequence[Run], workdir: Path) -> None:
@@ -69,7 +74,7 @@ def _check_inputs(runs: Sequence[Run], workdir: Path) -> None:
     def one_of_each() -> list[str]:
         folders = {}
         for run in runs:
-            if inputs := recorded_inputs(workdir / run.folder):
+            if inputs := SavedRun(workdir / run.folder).inputs:
                 with run.config() as config:
                     sources = [record(config.get(field)) for field, _ in inputs.values()]
                 folders[to_json([inputs, sources])] = run.folder
@@ -78,15 +83,16 @@ def _check_inputs(runs: Sequence[Run], workdir: Path) -> None:
     folders = on_primary(one_of_each)
     for run in runs:
         if run.folder in folders:
-            with run.config() as config:
-                check_earlier_run(workdir / run.folder, as_begun(workdir / run.folder, config))
+            with run.rerun(workdir) as rerun:
+                check_ended_run(rerun)
 
 
-def _train(run: Run, folder: Path) -> bool:
+def _train(run: Run, workdir: Path) -> bool:
     """Whether the run came to an end. Diverging is one: it is the answer to the question that the run asked."""
+    folder = workdir / run.folder
     try:
         with run.config() as config:
-            if summary := on_primary(lambda: ending_of(folder, as_begun(folder, config))):
+            if summary := on_primary(lambda: _ending(Rerun(config, folder))):
                 say(f"It has already {summary['status']}, at step {summary['steps']}.")
             else:
                 train_and_evaluate(config, folder)

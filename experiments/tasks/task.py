@@ -14,10 +14,14 @@ from ml_collections import ConfigDict
 
 import scaled_training as st
 
+from ..config.fields import COMMON_FIELDS, Field, Fields, OnResume
 from ..errors import Missing, UserError
 
 PyTree = Any
 Batch = Mapping[str, Any]  # Arrays with one row per example.
+
+# Compiler options for a model's initialization, which runs once and takes longer to optimize than to run.
+RUN_ONCE = {"xla_backend_optimization_level": 0}
 
 
 class Aux(NamedTuple):
@@ -46,7 +50,7 @@ class Unread:
 class Task(abc.ABC):
     """A model, its data and its optimizer, in plain float32. The loop adds precision, devices and the workdir.
 
-    `params` are trained and stored narrow. `variables` is any other model state, such as batch statistics, or None.
+    `params` are trained and quantized. `variables` is any other model state, such as batch statistics, or None.
     Everything must be a function of the config and the step alone: that is what makes a resumed run exact.
     A subclass's constructor loads the data and sets the attributes below. It raises `Missing` if an input is not there.
     """
@@ -60,8 +64,9 @@ class Task(abc.ABC):
     speed_unit = "examples"  # Speed is logged as `<speed_unit>_per_second`,
     units_per_example = 1  # counting this many for each row of a batch.
     epochs_per_step: float | None = None  # If it is set, the log and the summary have the `epoch`.
-    data_fields: tuple[str, ...] = ("dataset",)  # Where the data is and how it is read. The examples are compared.
-    resumable_fields: tuple[str, ...] = ()  # Its other config fields that may change when a run resumes.
+    # Config fields of your own that may change when a run resumes.
+    data_fields: tuple[str, ...] = ()  # Where the data is and how it is read. The examples are compared instead.
+    resumable_fields: tuple[str, ...] = ()  # Any others. On a finished run, a change makes `finish` run again.
     frozen: tuple[str, ...] = ()  # Patterns of the parameters that aren't trained, as in a policy's overrides.
     needed_files: tuple[str, ...] = ("*",)  # Patterns of what `for_finished_run` and `for_export` read in the workdir.
     predictions_file = ""  # A name under which the workdir keeps what `predict` returns.
@@ -69,6 +74,21 @@ class Task(abc.ABC):
     def __init__(self, config: ConfigDict) -> None:
         self.config = config
         self.policy = None if config.policy == "none" else st.Policy.of(config.policy)
+
+    @classmethod
+    def config_fields(cls, config: ConfigDict) -> Fields:
+        """The fields that the config must have, each with its check and with what a change to it means."""
+        usual = {"num_epochs": OnResume.LENGTH, "num_steps": OnResume.LENGTH, "eval_every_steps": OnResume.FREE}
+        return {**COMMON_FIELDS, **{name: Field(None, on_resume=x) for name, x in usual.items() if name in config}}
+
+    @classmethod
+    def fields_that_change(cls, config: ConfigDict, *kinds: OnResume) -> set[str]:
+        """The names of the fields whose change on resuming is of one of these kinds."""
+        meanings = dict.fromkeys(cls.resumable_fields, OnResume.EXPORT) | dict.fromkeys(cls.data_fields, OnResume.DATA)
+        for name, field in cls.config_fields(config).items():
+            if field.on_resume is not OnResume.FIXED:
+                meanings[name] = field.on_resume
+        return {name for name, kind in meanings.items() if kind in kinds}
 
     @classmethod  # noqa: B027
     def check_config(cls, config: ConfigDict) -> None:

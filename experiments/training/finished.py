@@ -8,37 +8,36 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-import scaled_training as st
-
-from ..config.loading import TASKS, override, task_class
-from ..config.records import matches, record
+from ..config.fields import POLICIES, OnResume
+from ..config.loading import override
+from ..config.records import record
 from ..errors import UserError, explaining_memory, needs_config
 from ..processes import on_primary, say
+from ..tasks.registry import TASKS, task_class
 from ..tasks.task import Task
-from ..workdir.adoption import adopt_table
 from ..workdir.buckets import explaining_storage, files_below
-from ..workdir.checkpoints import find, restore
 from ..workdir.files import write_text
-from ..workdir.folder import CIRCUMSTANCES, local_view, read_config, read_summary, run_ledger
 from ..workdir.ledger import Ledger
 from ..workdir.lock import Busy, flocked, locked
+from ..workdir.migrations import adopt_table, first_record
+from ..workdir.restoring import find, restore
+from ..workdir.saved_run import SavedRun, local_view
 from .devices import Devices
 from .state import State, abstract_state
 from .steps import Steps
 
-# How other data is read and scored. No field of the model may change.
-_MAY_CHANGE = CIRCUMSTANCES | {"accumulation_steps", "batch_size", "seed"}
+_FOR_SCORING = {"accumulation_steps", "batch_size", "seed"}  # Training fixed them, but they don't shape the model.
 
 
 def config_of_run(workdir: Path, given: ConfigDict | None) -> ConfigDict:
     """The config that the run was trained with. `given` supplies what JSON can't hold: classes and functions."""
     on_primary(lambda: _complete_result(workdir))
-    saved = read_config(workdir)
+    saved = SavedRun(workdir).config
     if saved is None:
         raise UserError(f"{workdir} holds no run. Give a finished run's workdir; in a sweep, the folder of one run.")
     config = ConfigDict() if given is None else given
     _restore_fields(config, saved)
-    for name, known in (("task", TASKS), ("policy", ["none", *st.Policy.presets()])):
+    for name, known in (("task", TASKS), ("policy", POLICIES)):
         if isinstance(config[name], str) and config[name] not in known:
             raise needs_config(name, config[name])
     return config
@@ -48,7 +47,7 @@ def _restore_fields(config: ConfigDict, saved: Mapping[str, Any]) -> None:
     for name, value in saved.items():
         if isinstance(value, dict) and isinstance(config.get(name), ConfigDict):
             _restore_fields(config[name], value)
-        elif name not in config or not matches(value, config[name]):
+        elif name not in config or value not in (record(config[name]), first_record(config[name])):
             with config.unlocked(), config.ignore_type():
                 config[name] = tuple(value) if isinstance(value, list) else value
 
@@ -56,8 +55,8 @@ def _restore_fields(config: ConfigDict, saved: Mapping[str, Any]) -> None:
 def apply_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
     before = record(config)
     override(config, overrides)
-    allowed = _MAY_CHANGE | {*task_class(config).data_fields, *task_class(config).resumable_fields}
-    for name in {name.partition(".")[0] for name in overrides} - allowed:
+    allowed = task_class(config).fields_that_change(config, OnResume.FREE, OnResume.DATA, OnResume.EXPORT)
+    for name in {name.partition(".")[0] for name in overrides} - allowed - _FOR_SCORING:
         if record(config[name]) != before[name]:
             raise UserError(f"The run was trained with {name}={before[name]}, which can't change now. Leave it out.")
 
@@ -84,7 +83,7 @@ def predict(config: ConfigDict, workdir: Path, input: str) -> str:
 def step_in_use(task: Task, summary: Mapping[str, Any]) -> int:
     """The step whose parameters are the finished run's model."""
     if task.uses_best and "best_step" not in summary:
-        raise UserError("An earlier release finished this run, and kept no best checkpoint. Use its last.")
+        raise UserError("This run kept no best checkpoint. Use its last.")
     return (task.uses_best and summary.get("best_step")) or summary["steps"]
 
 
@@ -92,13 +91,14 @@ def restore_model(task: Task, devices: Devices, workdir: Path, step: int) -> Sta
     """The state holds the parameters and variables as they are stored, and only the types of the rest."""
     path, manifest = find(workdir, step)
     state = abstract_state(task, devices)
-    model = restore(path, manifest, {name: state.arrays()[name] for name in ("params", "variables")})
+    like = {name: state.arrays()[name] for name in ("params", "variables")}
+    model = restore(path, manifest, like, devices.param_sharding)
     return state.with_arrays(state.arrays() | model)
 
 
 @contextlib.contextmanager
 def _restored(config: ConfigDict, workdir: Path, dataset: str | None) -> Iterator[tuple[Task, Devices, State, Path]]:
-    summary = read_summary(workdir)
+    summary = SavedRun(workdir).summary
     if summary is None or summary["status"] != "finished":
         problem = "has not finished. Rerun its command to resume it" if summary is None else "diverged"
         raise UserError(f"The run in {workdir} {problem}.")
@@ -113,9 +113,9 @@ def _restored(config: ConfigDict, workdir: Path, dataset: str | None) -> Iterato
 
 def _complete_result(workdir: Path) -> None:
     """Completes a result that its run had committed when it was killed. A live run is completing its own."""
-    if run_ledger(workdir).is_pending:
+    if Ledger(workdir, "run").is_pending:
         with contextlib.suppress(Busy), locked(workdir):
-            run_ledger(workdir).complete()
+            Ledger(workdir, "run").complete()
 
 
 def _versions(local: Path, workdir: Path) -> set[tuple[str, int]]:
@@ -136,7 +136,7 @@ def _save_predictions(task: Task, result: str, workdir: Path, files: dict[str, P
         ):
             ledger = Ledger(workdir, "predict")
             if task.predictions_file:
-                adopt_table(ledger, task.predictions_file, "file,label,probability\r\n")
+                adopt_table(ledger)
                 files[task.predictions_file] = Path(draft, "predictions")
                 write_text(files[task.predictions_file], f"{result}\n")
             ledger.publish(files)

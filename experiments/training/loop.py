@@ -170,7 +170,7 @@ class Loop:
             say(
                 f"step {step}: " + ", ".join(f"{name} {value:,.{_decimals(value)}f}" for name, value in metrics.items())
             )
-        scales = log2_scales(self.state)
+        scales = log2_scales(self.state.arrays())
         on_primary(lambda: self._logs.write(step, metrics, scales))
         self._restart_clock()
         return metrics

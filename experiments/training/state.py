@@ -11,14 +11,10 @@ import optax
 from flax.training.train_state import TrainState as PlainTrainState
 
 import scaled_training as st
-from scaled_training.core.guard import is_key
-from scaled_training.core.paths import path_of
-from scaled_training.core.scaled_array import is_scaled
-from scaled_training.optim.owners import shardings_like
-from scaled_training.optim.parameters import frozen_paths, store_params
 
 from ..errors import UserError
 from ..tasks.task import PyTree, Task, Unread
+from ..workdir.tensors import is_scaled, parts_of
 from .devices import Devices
 
 
@@ -40,8 +36,8 @@ class State(NamedTuple):
         return State(self.train.replace(**fields), arrays["variables"])
 
     def bytes_per_param(self) -> float:
-        leaves = jax.tree.leaves((self.train.params, self.train.opt_state))
-        return sum(leaf.nbytes for leaf in leaves if not is_key(leaf)) / self.num_params()
+        leaves = jax.tree.leaves((self.train.params, self.train.opt_state), is_leaf=is_scaled)
+        return sum(part.nbytes for leaf in leaves for part in parts_of(leaf).values()) / self.num_params()
 
     def num_params(self) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(self.train.params, is_leaf=is_scaled))
@@ -68,14 +64,17 @@ def create_state(
 
 def abstract_state(task: Task, devices: Devices) -> State:
     """The shapes, types and shardings of `create_state`'s result. No weights are read, and no moments are made."""
-    types = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(np.shape(leaf), _dtype(leaf)), _initial(task))
+    types = _types(_initial(task))
     train = jax.eval_shape(functools.partial(_train_state, task), types["params"])
     variables = jax.tree.map(lambda leaf: leaf.update(sharding=devices.replicated), types["variables"])
     return State(_placed(train, devices), variables)
 
 
-def _dtype(leaf: Any) -> Any:
-    return leaf.dtype if isinstance(leaf, Unread) else jax.typeof(leaf).dtype
+def _types(tree: PyTree) -> PyTree:
+    def type_of(leaf: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(np.shape(leaf), leaf.dtype if isinstance(leaf, Unread) else jax.typeof(leaf).dtype)
+
+    return jax.tree.map(type_of, tree)
 
 
 def _initial(task: Task) -> dict[str, PyTree]:
@@ -83,15 +82,13 @@ def _initial(task: Task) -> dict[str, PyTree]:
 
 
 def _read_in_turn(task: Task, devices: Devices, params: PyTree) -> PyTree:
-    """Each parameter is sharded and narrowed before the next is read, so the model is never whole in float32."""
+    """Each parameter is sharded and quantized before the next is read, so the model is never whole in float32."""
 
-    def load(_: Any, leaf: Any) -> jax.Array:
-        return devices.put_params(leaf.read() if isinstance(leaf, Unread) else leaf)
+    def load(leaf: Any, stored: Any) -> Any:
+        array = devices.put_params(leaf.read() if isinstance(leaf, Unread) else leaf)
+        return st.as_scaled_array(array, stored.format) if is_scaled(stored) else array.astype(stored.dtype)
 
-    if task.policy is None:
-        return jax.tree.map_with_path(lambda keys, leaf: load(keys, leaf).astype(leaf.dtype), params)
-    with _blamed_on_the_config():
-        return store_params(params, task.policy, task.frozen, load=load)
+    return jax.tree.map(load, params, jax.eval_shape(functools.partial(_train_state, task), _types(params)).params)
 
 
 def _train_state(task: Task, params: PyTree) -> Any:
@@ -115,14 +112,21 @@ def _blamed_on_the_config() -> Iterator[None]:
 
 
 def _placed(train: Any, devices: Devices) -> Any:
-    """Adds shardings to a train state's types. A moment is sharded like its parameter."""
-    shardings = shardings_like(train, train.params, lambda x: devices.param_sharding(x.shape), devices.replicated.mesh)
+    """Adds shardings to a train state's types. A moment has its parameter's shape, and so is sharded like it."""
+    shardings = st.shardings(train, jax.tree.map(lambda x: devices.param_sharding(x.shape), train, is_leaf=is_scaled))
     return jax.tree.map(lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), train, shardings)
 
 
 def map_frozen(task: Task, tree: PyTree, frozen: Callable[[Any], Any], trained: Callable[[Any], Any]) -> PyTree:
-    """Applies one of two functions to each leaf of a tree like the parameters'."""
-    paths = frozen_paths(tree, task.frozen)
-    return jax.tree.map_with_path(
-        lambda keys, leaf: (frozen if path_of(keys) in paths else trained)(leaf), tree, is_leaf=is_scaled
-    )
+    """Applies one of two functions to each leaf of a tree of plain arrays like the parameters'."""
+    if not task.frozen:
+        return jax.tree.map(trained, tree)
+
+    def stored(params: PyTree) -> PyTree:
+        options = {"tx": optax.identity(), "policy": "fp32", "frozen": task.frozen}
+        return st.TrainState.create(apply_fn=task.loss, params=params, **options).params
+
+    def apply(leaf: Any, parameter: Any) -> Any:
+        return frozen(leaf) if is_scaled(parameter) and parameter.frozen else trained(leaf)
+
+    return jax.tree.map(apply, tree, jax.eval_shape(stored, _types(tree)))

@@ -10,9 +10,9 @@ import numpy as np
 from clu.metrics import Average
 
 import scaled_training as st
-from scaled_training.core.scaled_array import is_scaled
 
 from ..tasks.task import Aux, Batch, PyTree, Task
+from ..workdir.tensors import is_scaled
 from .allocator import release_freed_memory
 from .devices import Devices
 from .state import State, map_frozen

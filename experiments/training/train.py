@@ -1,6 +1,7 @@
-"""One run from start to end: resume or create the state, train, and write the results."""
+"""One run from start to end: decide what to do, then train or export, and write the results."""
 
 import contextlib
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,46 +10,33 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from ..config.loading import check_config, task_class
+from ..config.fields import OnResume
 from ..config.records import record
-from ..errors import Diverged, Missing, explaining_memory
+from ..errors import Diverged, explaining_memory
 from ..processes import on_primary, say
+from ..tasks.registry import check_config
 from ..tasks.task import PyTree, Task
 from ..workdir import plots
 from ..workdir.buckets import as_path, explaining_storage
-from ..workdir.checkpoints import Checkpoints, replace_from, restore
-from ..workdir.files import FORMAT_VERSION
-from ..workdir.folder import (
-    as_begun,
-    changed_fields,
-    checkpoint_steps,
-    ending_of,
-    fields_for_training,
-    finished_step,
-    read_summary,
-    refusal,
-)
+from ..workdir.checkpoints import Checkpoints
+from ..workdir.files import FORMAT_VERSION, to_json
+from ..workdir.restoring import replace_from, restore
 from ..workdir.run_folder import RunFolder
+from ..workdir.saved_run import CONFIG, SavedRun
 from ..workdir.signals import sigterm_raises
 from ..workdir.tensors import overview
+from .decision import Action, Decision, decide
 from .devices import Devices, avoid_waiting_on_a_cache
 from .finished import restore_model, step_in_use
-from .inputs import (
-    check_continued_run,
-    check_earlier_run,
-    check_frozen_weights,
-    inputs_of,
-    load_task,
-    load_task_without_data,
-)
 from .loop import Loop, Progress
 from .reports import Reports
+from .rerun import Rerun
 from .state import abstract_state, create_state
 from .steps import Steps
 
 _SMALLER_STEP = (
     "Lower batch_size, or keep it and raise accumulation_steps. "
-    "If the model itself is too large, use a narrower policy, or sharding=fsdp on more devices."
+    "If the model itself is too large, use a policy with fewer bits, or sharding=fsdp on more devices."
 )
 _STOPPED_AT_THE_END = "Stopped while writing the results. Rerun the same command to write them."
 
@@ -64,69 +52,49 @@ def train_and_evaluate(
     workdir = as_path(workdir)
     with explaining_storage():
         avoid_waiting_on_a_cache()
-        config = as_begun(workdir, config)
-        check_config(config, inputs_may_be_gone=(workdir / "config.json").exists())
+        check_config(config, inputs_may_be_gone=(workdir / CONFIG).exists())
         run_devices = Devices(config, devices)
-        with contextlib.closing(RunFolder(workdir, config)) as folder:
+        with contextlib.closing(RunFolder(workdir)) as folder, explaining_memory("training", _SMALLER_STEP):
             on_primary(folder.open)
-            summary = _end_of_run(config, folder, run_devices)
+            rerun = Rerun(config, workdir)
+            decision, task = decide(rerun)
+            summary = _carry_out(decision, task, rerun, folder, run_devices)
         if summary["status"] == "diverged":
             raise _diverged(workdir, summary)
-    return summary
-
-
-def _end_of_run(config: ConfigDict, folder: RunFolder, devices: Devices) -> dict[str, Any]:
-    workdir = folder.workdir
-    changes = on_primary(lambda: changed_fields(workdir, config))
-    summary = on_primary(lambda: ending_of(workdir, config))
-    if summary is None:
-        with explaining_memory("training", _SMALLER_STEP):
-            _run(config, folder, devices, needs_data=bool(changes.keys() & fields_for_training(config)))
-        summary = on_primary(lambda: ending_of(workdir, config) or {})
-    else:
-        check_earlier_run(workdir, config)
-        say(f"The run in {workdir} has already {summary['status']}, at step {summary['steps']}.")
-        if changes:
-            say(f"Nothing was run with the new {', '.join(changes)}.")
-    if changes.keys() & set(task_class(config).resumable_fields) and summary["status"] == "finished":
+    if on_primary(lambda: rerun.changed(OnResume.EXPORT)):
         say(f"To use the trained model on other input, run: --workdir {workdir} --predict INPUT")
     return summary
 
 
-def _run(config: ConfigDict, folder: RunFolder, devices: Devices, needs_data: bool) -> None:
-    """Trains, or only writes the task's files again if the finished run is as long as `config` asks."""
-    checkpoints = Checkpoints(folder.workdir, config.keep_checkpoints)
-    on_primary(folder.check_room)
-    on_primary(checkpoints.check_room)
-    finished = on_primary(lambda: finished_step(folder.workdir))
-    try:
-        task = load_task(config)
-        is_trained = task.total_steps == finished
-    except Missing:
-        if needs_data or not finished:
-            raise
-        task, is_trained = load_task_without_data(config, folder.workdir), True
-
-    def begin() -> None:
-        inputs = inputs_of(task)
-        check_continued_run(folder.workdir, config, inputs)
-        check_frozen_weights(task, inputs)
-        folder.begin(inputs)
-
-    on_primary(begin)
-    if is_trained and finished:
-        _finish_again(task, folder, devices)
-        return
-    checkpoints.pinned |= {finished} if finished else set()
-    _train(Steps(task, devices), folder, checkpoints, has_result=finished is not None)
+def _carry_out(
+    decision: Decision, task: Task | None, rerun: Rerun, folder: RunFolder, devices: Devices
+) -> dict[str, Any]:
+    """Returns the summary."""
+    if task is None:
+        status, step = decision.summary["status"], decision.summary["steps"]
+        say(f"The run in {folder.workdir} has already {status}, at step {step}.")
+        if changes := on_primary(lambda: list(rerun.changes)):
+            say(f"Nothing was run with the new {', '.join(changes)}.")
+        return decision.summary
+    on_primary(lambda: folder.begin(rerun.recorded, rerun.surroundings, decision.inputs))
+    if decision.action is Action.EXPORT:
+        summary = _export(decision, task, folder, devices)
+    else:
+        summary = _train(decision, Steps(task, devices), folder)
+    return json.loads(to_json(summary))  # As a later call will read it.
 
 
-def _train(steps: Steps, folder: RunFolder, checkpoints: Checkpoints, has_result: bool) -> None:
+def _train(decision: Decision, steps: Steps, folder: RunFolder) -> dict[str, Any]:
     task, devices = steps.task, steps.devices
-    loop = _resume_or_start(steps, checkpoints, folder.workdir)
+    checkpoints = Checkpoints(folder.workdir, task.config.keep_checkpoints)
+    if decision.action is Action.EXTEND:
+        checkpoints.pinned.add(decision.summary["steps"])
+    on_primary(lambda: checkpoints.clear_up(decision.damaged))
+    loop = _first_loop(decision, steps, checkpoints)
     on_primary(lambda: task.start(folder.draft))
     on_primary(folder.publish)
-    say(overview(loop.state))
+    say(overview(loop.state.train.params))
+    say(f"Parameters and optimizer state: {loop.state.bytes_per_param():.2f} bytes per parameter")
     say(f"Training to step {task.total_steps} under {_policy_name(task)}, on {_describe(devices)}.")
 
     reports = Reports(steps, folder.draft / "report")
@@ -141,42 +109,59 @@ def _train(steps: Steps, folder: RunFolder, checkpoints: Checkpoints, has_result
     del loop  # Frees the optimizer state.
     reports.write("end" if finite else "diverged", params, variables, steps_done)
     del reports  # Frees their compiled programs.
-    if has_result and not finite:
+    if decision.summary.get("status") == "finished" and not finite:
         on_primary(lambda: folder.publish_divergence(summary))
-        return
+        return summary
     on_primary(lambda: plots.plot_run(folder.draft))
     if finite:
-        _say_how_it_went(task, summary)
+        on_primary(lambda: _say_how_it_went(task, summary, folder.workdir))
     if finite and step_in_use(task, summary) != steps_done:
         del params, variables
         best = restore_model(task, devices, folder.workdir, step_in_use(task, summary))
         params, variables = best.train.params, best.variables
     model = devices.to_local_device((params, variables)) if finite else None
-    on_primary(lambda: _write_result(task, folder, model, summary, is_retrained=True))
+    result = on_primary(lambda: _write_result(task, folder, model, summary, is_retrained=True))
     checkpoints.pinned.clear()
     on_primary(checkpoints.prune)
+    return result
 
 
-def _finish_again(task: Task, folder: RunFolder, devices: Devices) -> None:
-    workdir = folder.workdir
-    summary = on_primary(lambda: read_summary(workdir) or {}) | {"dataset": record(task.config.dataset)}
+def _first_loop(decision: Decision, steps: Steps, checkpoints: Checkpoints) -> Loop:
+    task, devices, manifest = steps.task, steps.devices, decision.manifest
+    if decision.action is not Action.START:
+        like = abstract_state(task, devices)
+        arrays = restore(checkpoints.folder / str(manifest["step"]), manifest, like.arrays(), devices.param_sharding)
+        say(f"Resuming from step {manifest['step']}.")
+        return Loop(steps, checkpoints, like.with_arrays(arrays), Progress(**manifest["progress"]))
+    if source := task.config.init_from:
+        say(f"Starting from the parameters in {source}.")
+        state = create_state(task, devices, lambda model: replace_from(source, model))
+    else:
+        state = create_state(task, devices)
+    return Loop(steps, checkpoints, state, Progress())
+
+
+def _export(decision: Decision, task: Task, folder: RunFolder, devices: Devices) -> dict[str, Any]:
+    summary = decision.summary | {"dataset": record(task.config.dataset)}
     step = step_in_use(task, summary)
-    if step not in on_primary(lambda: checkpoint_steps(workdir / "checkpoints")):
-        changes = on_primary(lambda: changed_fields(workdir, task.config))
-        raise refusal(workdir, changes, f"with no checkpoint left of step {step} to write its files from")
-    state = restore_model(task, devices, workdir, step)
+    say(f"The run has finished. Writing its files again, from the checkpoint of step {step}.")
+    state = restore_model(task, devices, folder.workdir, step)
     model = devices.to_local_device((state.train.params, state.variables))
+    if decision.starts_again:
+        on_primary(lambda: task.start(folder.draft))
     on_primary(folder.end_training)
-    on_primary(lambda: _write_result(task, folder, model, summary, is_retrained=False))
+    return on_primary(lambda: _write_result(task, folder, model, summary, is_retrained=False))
 
 
 def _write_result(
     task: Task, folder: RunFolder, model: tuple[PyTree, PyTree] | None, summary: dict[str, Any], is_retrained: bool
-) -> None:
+) -> dict[str, Any]:
     with sigterm_raises(_STOPPED_AT_THE_END):
         own_fields = {} if model is None else task.finish(*model, folder.draft)
-        folder.publish_result(summary | own_fields, is_retrained=is_retrained)
+        outputs = type(task).output_names(task.config)
+        folder.publish_result(summary | own_fields, outputs, is_retrained=is_retrained)
     say(f"The results are in {folder.workdir}.")
+    return summary | own_fields
 
 
 def _summary(task: Task, loop: Loop, finite: bool) -> dict[str, Any]:
@@ -201,57 +186,26 @@ def _summary(task: Task, loop: Loop, finite: bool) -> dict[str, Any]:
     return summary
 
 
-def _say_how_it_went(task: Task, summary: dict[str, Any]) -> None:
+def _say_how_it_went(task: Task, summary: dict[str, Any], workdir: Path) -> None:
     initial, last = summary.get("initial_test_loss"), summary["test_loss"]
     if initial is not None and last > initial:
         say(
             f"Warning: the run ended worse than it began: test_loss rose from {initial:.4f} to {last:.4f}. "
             "Try a lower learning_rate, fewer steps or more data."
         )
-    if summary.get("best_step") not in (None, summary["steps"]):
+    if summary.get("best_step") in set(SavedRun(workdir).steps) - {summary["steps"]}:
         use = "It is the run's model" if task.uses_best else "It is kept, but the run's model is the last"
         say(f"The best checkpoint is step {summary['best_step']}'s, at {summary['best_test_loss']:.4f}. {use}.")
-
-
-def _resume_or_start(steps: Steps, checkpoints: Checkpoints, workdir: Path) -> Loop:
-    task, config = steps.task, steps.task.config
-    manifest = on_primary(checkpoints.newest_intact)
-    on_primary(lambda: _check_continues(task, workdir, manifest))
-    if manifest is not None:
-        like = abstract_state(task, steps.devices)
-        state = like.with_arrays(restore(checkpoints.folder / str(manifest["step"]), manifest, like.arrays()))
-        say(f"Resuming from step {manifest['step']}.")
-        return Loop(steps, checkpoints, state, Progress(**manifest["progress"]))
-    if config.init_from:
-        say(f"Starting from the parameters in {config.init_from}.")
-        state = create_state(task, steps.devices, lambda model: replace_from(config.init_from, model))
-    else:
-        state = create_state(task, steps.devices)
-    return Loop(steps, checkpoints, state, Progress())
-
-
-def _check_continues(task: Task, workdir: Path, manifest: dict[str, Any] | None) -> None:
-    summary = read_summary(workdir)
-    ended_at = summary["steps"] if summary else 0
-    changes = changed_fields(workdir, task.config)
-    if manifest is None:
-        if ended_at:
-            raise refusal(workdir, changes, "that has ended, with no checkpoint left to continue from")
-        return
-    reached = max(manifest["step"], ended_at)
-    unscored = manifest["step"] == task.total_steps != manifest["progress"]["evaluated_step"]
-    if reached > task.total_steps or unscored:
-        raise refusal(workdir, changes, f"that is at step {reached}, and can only get longer")
 
 
 def _diverged(workdir: Path, summary: dict[str, Any]) -> Diverged:
     lines = [
         f"The run diverged: it stayed non-finite, and stopped at step {summary['steps']}. "
-        "Try a lower learning_rate or a wider policy, in a new workdir."
+        "Try a lower learning_rate or a policy with more bits, in a new workdir."
     ]
     if (report := workdir / "report" / "diverged.txt").exists():
         lines.append(f"{report} says which layer went first.")
-    if (finished := finished_step(workdir)) is not None:
+    if (finished := SavedRun(workdir).finished_step) is not None:
         lines.append(f"The result of step {finished} stands.")
     return Diverged("\n".join(lines))
 

@@ -38,6 +38,9 @@ class _BucketPath(_LiteralPath):
         except FileNotFoundError:
             return False
 
+    def iterdir(self) -> Iterator[Self]:
+        return self.glob("*")
+
     def unlink(self, missing_ok: bool = False) -> None:
         try:
             _client().rm_file(str(self))
@@ -91,23 +94,19 @@ def explaining_storage() -> Iterator[None]:
 
 
 def names_in(folder: Path) -> list[str]:
-    """Empty if it is not a folder."""
-    if not folder.is_dir():
-        return []
-    if not in_bucket(folder):
-        return sorted(os.listdir(folder))
-    own = _client().info(str(folder))["name"].rstrip("/")  # A folder's placeholder may be listed inside it.
-    listed = {name.rstrip("/") for name in _client().ls(str(folder), detail=False)}
-    return sorted(name.rpartition("/")[2] for name in listed - {own})
+    """Empty if it is not a folder. In a bucket, folders without files don't count: some kinds keep every one."""
+    if in_bucket(folder):
+        return sorted({name.partition("/")[0] for name in files_below(folder)})
+    return sorted(os.listdir(folder)) if folder.is_dir() else []
 
 
 def files_below(folder: Path) -> list[str]:
     """The names of the files in a folder and below it, relative to it."""
-    found = []
     if in_bucket(folder):
         prefix = str(folder).removeprefix("gs://") + "/"
-        names = _client().find(str(folder))
+        names = _client().find(str(folder)) if folder.is_dir() else []
         return [name.removeprefix(prefix) for name in names if name.startswith(prefix) and not name.endswith("/")]
+    found = []
     for name in names_in(folder):
         path = folder / name
         if path.is_dir() and not path.is_symlink():

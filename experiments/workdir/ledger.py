@@ -30,7 +30,7 @@ class Ledger:
     """
 
     def __init__(self, folder: Path, writer: str) -> None:
-        self.folder = folder
+        self.folder, self.writer = folder, writer
         self.scratch = folder / FOLDER / writer
         self._path = folder / FOLDER / f"{writer}.json"
         saved = read_json(self._path)
@@ -87,7 +87,7 @@ class Ledger:
                 self._move_in(list(new))
         except BaseException:
             with contextlib.suppress(Exception):  # The first error is the one to report.
-                if not Ledger(self.folder, self.scratch.name).is_pending:
+                if not Ledger(self.folder, self.writer).is_pending:
                     delete_folder(staging)
             raise
 

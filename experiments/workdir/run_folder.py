@@ -2,26 +2,21 @@
 
 import contextlib
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from ..config.loading import task_class
-from ..config.records import record
-from ..config.surroundings import surroundings
-from ..errors import Refused, UserError
-from ..tasks.task import Input
-from .adoption import adopt_run
+from ..config.surroundings import Surroundings
+from ..errors import UserError
 from .buckets import copy_file, delete_folder, files_below, in_bucket
 from .files import write_json
-from .folder import CONFIG, SUMMARY, read_config, recorded_inputs, run_ledger
 from .ledger import FOLDER, Ledger
 from .lock import locked
 from .logs import METRICS, SCALES
+from .saved_run import CHECKPOINTS, CONFIG, SUMMARY, SavedRun
 
-_CHECKPOINTS = "checkpoints"
 _LOGS = (METRICS, SCALES)
 _UNCHECKED = (CONFIG, SUMMARY, *_LOGS)  # The run reads these, so they are its own whoever has edited them.
 
@@ -33,9 +28,8 @@ class RunFolder:
     start to the next, those of the `result`, and the config and summary of a longer run that `diverged`.
     """
 
-    def __init__(self, workdir: Path, config: ConfigDict) -> None:
-        self.workdir, self._config = workdir, config
-        self._recorded, self._surroundings = record(config), surroundings(config)  # Before any of its code has run.
+    def __init__(self, workdir: Path) -> None:
+        self.workdir = workdir
         self._cleanup = contextlib.ExitStack()
         self.close = self._cleanup.close
         if in_bucket(workdir):  # An object can't be appended to, so there the logs grow in the draft.
@@ -46,15 +40,12 @@ class RunFolder:
 
     def open(self) -> None:
         self._lock = self._cleanup.enter_context(locked(self.workdir))
-        run_ledger(self.workdir).complete()
+        Ledger(self.workdir, "run").complete()
 
-    def check_room(self) -> None:
-        self._ledger = check_room(self.workdir, self._config)
-
-    def begin(self, inputs: Mapping[str, Input]) -> None:
-        """Makes the draft. A result that stands keeps its config.json, until the next one brings its own."""
-        for field, _ in inputs.values():
-            self._check_not_an_output(field)
+    def begin(self, recorded: Mapping[str, Any], surroundings: Surroundings, inputs: Mapping[str, Any]) -> None:
+        """Makes the draft. A result that stands keeps its config.json, until the next one brings the `recorded` one."""
+        saved = SavedRun(self.workdir)
+        self._ledger, self._recorded, self._surroundings = saved.ledger, recorded, surroundings
         self._lock.confirm()
         self._ledger.clear_scratch()
         self.draft.mkdir(parents=True, exist_ok=True)
@@ -62,8 +53,7 @@ class RunFolder:
             self._cleanup.callback(self._discard_draft)
         self._fetch([*self._ledger.notes.get("kept", ()), *_LOGS])
         self._ledger.adopt(_LOGS)
-        self._ledger.notes["inputs"] = {**inputs, **recorded_inputs(self.workdir)}
-        self._ledger.notes["surroundings"] = self._surroundings
+        self._ledger.notes["inputs"] = {**inputs, **saved.inputs}
         if not (self.workdir / SUMMARY).exists():
             write_json(self.draft / CONFIG, self._recorded)
 
@@ -82,15 +72,14 @@ class RunFolder:
         if in_bucket(self.workdir):
             return
         self._fetch(list(_LOGS))
-        if (self.workdir / _CHECKPOINTS).exists():
+        if (self.workdir / CHECKPOINTS).exists():
             with contextlib.suppress(OSError):  # For `load_params` in a task's `finish`. A mount may have no links.
-                (self.draft / _CHECKPOINTS).symlink_to(self.workdir.resolve() / _CHECKPOINTS)
+                (self.draft / CHECKPOINTS).symlink_to(self.workdir.resolve() / CHECKPOINTS)
 
-    def publish_result(self, summary: Mapping[str, Any], *, is_retrained: bool) -> None:
+    def publish_result(self, summary: Mapping[str, Any], outputs: Sequence[str], *, is_retrained: bool) -> None:
         """Replaces the result. Without new training, the old one's files that were not written again still hold."""
         self._lock.confirm()
-        folders = tuple(name for name in task_class(self._config).output_names(self._config) if name.endswith("/"))
-        self._ledger.check(folders)
+        self._ledger.check(name for name in outputs if name.endswith("/"))
         write_json(self.draft / CONFIG, self._recorded)
         write_json(self.draft / SUMMARY, summary)
         changed = [*(name for name in self._changed() if name != SUMMARY), SUMMARY]  # Last: it marks the run as over.
@@ -98,7 +87,9 @@ class RunFolder:
         before = notes.get("result", [])
         rewritten = tuple(f"{name.partition('/')[0]}/" for name in changed)
         superseded = [name for name in before if is_retrained or name.startswith(rewritten)]
-        notes["result"] = sorted({*before} - {*superseded} | {*changed} - {*notes.get("kept", ()), CONFIG})
+        standing = {name for name in before if name not in superseded and (self.workdir / name).exists()}
+        notes["kept"] = [name for name in notes.get("kept", ()) if name in changed or (self.workdir / name).exists()]
+        notes["result"] = sorted(standing | {*changed} - {*notes["kept"], CONFIG})
         if is_retrained:
             notes.pop("diverged", None)
         self._take_in(changed, superseded, move=True)
@@ -111,15 +102,6 @@ class RunFolder:
         notes["result"] = sorted({*notes.get("result", ()), *changed})
         self._take_in(changed, superseded=[], move=True)
 
-    def _check_not_an_output(self, field: str) -> None:
-        """An earlier run's file is ours to replace, but not once it has been made an input."""
-        location = self._config.get(field)
-        if in_bucket(self.workdir) or not isinstance(location, str):
-            return
-        for name in task_class(self._config).output_names(self._config):
-            if Path(location).expanduser().resolve().is_relative_to((self.workdir / name).resolve()):
-                raise Refused(f"The run would overwrite {name}, which is its {field}. Choose another workdir.")
-
     def _discard_draft(self) -> None:
         with contextlib.suppress(OSError, UserError):  # After a takeover, the draft is the other process's.
             self._lock.confirm()
@@ -128,6 +110,7 @@ class RunFolder:
     def _take_in(self, names: list[str], superseded: list[str], move: bool) -> None:
         versions = {name: self._version(name) for name in names}
         sources = {name: self.draft / name for name in names}
+        self._ledger.notes["surroundings"] = self._surroundings.settings()
         self._ledger.publish(sources, superseded=superseded, unchecked=_UNCHECKED, move=move)
         self._published |= versions
 
@@ -138,7 +121,7 @@ class RunFolder:
                 self._published[name] = self._version(name)
 
     def _changed(self) -> list[str]:
-        names = [name for name in files_below(self.draft) if name != _CHECKPOINTS]
+        names = [name for name in files_below(self.draft) if name != CHECKPOINTS]
         return [name for name in names if self._published.get(name) != self._version(name)]
 
     def _version(self, name: str) -> tuple[int, int, int]:
@@ -146,17 +129,7 @@ class RunFolder:
         return status.st_ino, status.st_mtime_ns, status.st_size
 
 
-def check_room(workdir: Path, config: ConfigDict) -> Ledger:
-    """Refuses a file of the user's that is in the way of one that the run is known to write."""
-    ledger = run_ledger(workdir)
-    if ledger.is_new and (saved := read_config(workdir)):
-        adopt_run(ledger, saved)
-    if not ledger.is_pending:
-        ledger.check([*_own_names(config), *task_class(config).output_names(config)])
-    return ledger
-
-
-def _own_names(config: ConfigDict) -> list[str]:
+def driver_names(config: ConfigDict) -> list[str]:
     """What the driver writes, whatever the task."""
     names = [CONFIG, SUMMARY, *_LOGS, "curves.png"]
     if config.policy != "none":

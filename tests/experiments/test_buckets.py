@@ -9,6 +9,7 @@ import json
 import shutil
 import threading
 import urllib.parse
+from pathlib import PurePosixPath
 
 import fsspec
 import jax
@@ -19,18 +20,21 @@ from PIL import Image
 
 from scaled_training.experiments import UserError, load_params
 from scaled_training.experiments.training.loop import Progress
-from scaled_training.experiments.workdir import buckets, files
+from scaled_training.experiments.workdir import buckets, checkpoints, files
 
 
 class Objects(dict):
-    """Each name's generation and bytes. It also notes the requests, and can forbid some methods."""
+    """Each name's generation and bytes. It also notes the requests, and can forbid some methods.
+
+    If `folders` is a set, the bucket has a hierarchical namespace: a folder stays when its last object has gone.
+    """
 
     def __init__(self):
-        self.requests, self.forbidden = [], ()
+        self.requests, self.forbidden, self.folders = [], (), None
 
 
 class Storage(http.server.BaseHTTPRequestHandler):
-    """The part of the JSON API that they use, for one bucket. It has no folders, and can't append."""
+    """The part of the JSON API that they use, for one bucket. It can't append."""
 
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
@@ -69,6 +73,8 @@ class Storage(http.server.BaseHTTPRequestHandler):
             if target and source not in objects:
                 return 404, {}, {}
             objects[target or name] = (next(self.server.generations), objects.pop(source)[1] if target else body)
+            if objects.folders is not None:
+                objects.folders.update(f"{folder}/" for folder in PurePosixPath(target or name).parents)
             return 200, self.describe(target or name), {}
         if not name:
             return 200, self.listing(query.get("prefix", ""), query.get("delimiter")), {}
@@ -102,6 +108,8 @@ class Storage(http.server.BaseHTTPRequestHandler):
     def listing(self, prefix, delimiter):
         rests = [name.removeprefix(prefix) for name in sorted(self.server.objects) if name.startswith(prefix)]
         nested = [rest for rest in rests if delimiter and "/" in rest]
+        folders = [name for name in self.server.objects.folders or () if name.startswith(prefix) and name != prefix]
+        nested += [name.removeprefix(prefix) for name in folders if delimiter]
         return {
             "kind": "storage#objects",
             "items": [self.describe(prefix + rest) for rest in rests if rest not in nested],
@@ -219,6 +227,24 @@ def test_brackets_in_a_name_touch_no_other_run(objects, r1, result_objects, expo
     assert {name: entry for name, entry in objects.items() if not name.startswith("r[1]/")} == result_objects
     assert {name.split("/")[2] for name in objects if name.startswith("r[1]/checkpoints/")} == {"4"}
     assert load_params("gs://bucket/r[1]")["w"] == 4
+
+
+def test_the_empty_folders_of_a_hierarchical_namespace_are_no_checkpoints(objects, r1, exporter, monkeypatch, capsys):
+    """An interrupted save leaves them, and so does each checkpoint that is deleted."""
+
+    def interrupted(_):
+        raise OSError("The connection was lost.")
+
+    folders = {f"{folder}/" for name in objects for folder in PurePosixPath(name).parents}
+    monkeypatch.setattr(objects, "folders", folders)
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="Could not save the checkpoint of step 4"):
+        patch.setattr(checkpoints.Checkpoints, "_seal", interrupted)
+        exporter.run(r1, num_epochs=2)
+    assert "r1/checkpoints/4/arrays/" in objects.folders
+    assert exporter.run(r1, num_epochs=2)["steps"] == 4
+    assert (load_params(r1)["w"], "damaged" in capsys.readouterr().out) == (4, False)
+    with pytest.raises(UserError, match="no checkpoint of step 2, only of 4"):
+        load_params(r1, step=2)
 
 
 def test_an_export_replaces_the_old_one_whole_or_not_at_all(objects, r1, exporter, tmp_path, monkeypatch):

@@ -10,8 +10,9 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from scaled_training.experiments import UserError, load_config
-from scaled_training.experiments.config.loading import check_config, shipped_configs
+from scaled_training.experiments.config.loading import shipped_configs
 from scaled_training.experiments.config.records import record
+from scaled_training.experiments.tasks.registry import check_config
 from scaled_training.experiments.training import train
 
 
@@ -130,7 +131,7 @@ def test_another_programs_folder_is_left_alone(command_line, tiny, tmp_path):
         ("return config +", "line 4"),
         ("import missing_module", "line 4: ModuleNotFoundError"),
         ("pass", "return the ConfigDict"),
-        ("return type(config)()", "no field policy"),
+        ("return type(config)()", "no field task"),
     ],
 )
 def test_a_fault_in_a_config_file_gives_its_line(command_line, tmp_path, body, expected):

@@ -13,7 +13,7 @@ from scaled_training.experiments.tasks.image.task import ImageTask
 from scaled_training.experiments.training.devices import Devices
 from scaled_training.experiments.training.state import create_state
 from scaled_training.experiments.training.steps import Steps
-from scaled_training.experiments.workdir.folder import checkpoint_steps
+from scaled_training.experiments.workdir.saved_run import checkpoint_steps
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 

@@ -58,7 +58,6 @@ def runs(tmp_path, monkeypatch, command_line):
     """Calls the command line, and returns the learning rate, the decay and the recorded config of each run."""
     monkeypatch.setattr("sys.path", sys.path.copy())
     monkeypatch.setattr(running, "write_comparison", lambda *_: None)
-    monkeypatch.setattr(running, "refuse_twins", lambda *_: None)
     monkeypatch.setattr("jax.clear_caches", lambda: None)
 
     def call(source, *flags):

@@ -9,11 +9,14 @@ import shutil
 import signal
 from pathlib import Path
 
+import optax
 import orbax.checkpoint as ocp
 import pytest
 
 from scaled_training.experiments import Diverged, Interrupted, UserError, load_config, load_params
-from scaled_training.experiments.config.surroundings import surroundings
+from scaled_training.experiments.config import surroundings
+from scaled_training.experiments.config.surroundings import Surroundings
+from scaled_training.experiments.sweeps import running
 from scaled_training.experiments.workdir import checkpoints, ledger
 from scaled_training.experiments.workdir.files import to_csv
 
@@ -155,6 +158,52 @@ def test_an_export_needs_the_base_and_the_checkpoint_but_not_the_data(done):
     assert (done.result(RUN), "init_from" in str(refusal.value)) == ((2, 2), False)
 
 
+@pytest.mark.parametrize("name", ["model", "model/part-0-of-1", "sample.txt", "kept.txt"])
+def test_a_deleted_file_of_the_result_is_written_again_without_training(done, tiny, capsys, name):
+    before = tiny.contents(RUN)
+    (RUN / name).rename("elsewhere")
+    done.run(RUN)
+    assert tiny.contents(RUN) == before
+    assert "Training" not in capsys.readouterr().out
+    done.run(RUN)
+    assert "already finished" in capsys.readouterr().out
+    shutil.rmtree(RUN / "checkpoints")
+    (RUN / name).rename("further")
+    with pytest.raises(UserError, match=f"no checkpoint left of step 2.* {name}.* has gone"):
+        done.run(RUN)
+
+
+def test_a_sweep_writes_a_deleted_export_again_while_it_has_the_checkpoint(done, command_line, monkeypatch):
+    monkeypatch.setattr(running, "write_comparison", lambda *_: None)
+    folder = Path(shutil.move(RUN, put(Path("runs/notes.txt")).with_name("base")))
+    source = f"import runpy\nget_config = runpy.run_path({done.module.__file__!r})['get_config']\n"
+    source += "def sweep(add): add()"
+    for deleted, is_written in ((["model"], True), (["model", "checkpoints"], False)):
+        for name in deleted:
+            shutil.rmtree(folder / name)
+        assert command_line("--config", put(Path("mine.py"), source), "--workdir", "runs")[0] == 0
+        assert (folder / "model").exists() == is_written
+
+
+@pytest.mark.parametrize("has_finished", [False, True])
+@pytest.mark.parametrize(("lost", "cause"), [("", "no checkpoint left of step 1"), ("arrays", "is damaged")])
+def test_a_best_checkpoint_that_has_gone_is_refused_before_training(
+    exporter, tiny, monkeypatch, capsys, has_finished, lost, cause
+):
+    for name, value in {"keeps_best": True, "uses_best": True, "eval_every_steps": 1}.items():
+        monkeypatch.setattr(exporter.task, name, value)
+    monkeypatch.setattr(exporter.task, "evaluate", lambda task, params, _, batch: {"loss": -batch["x"] @ params["w"]})
+    monkeypatch.setattr(exporter.task, "finish", lambda task, params, *_: {"weight": int(params["w"][0])})
+    assert exporter.run(RUN)["weight"] == 1
+    shutil.rmtree(RUN / "checkpoints/1" / lost)
+    if not has_finished:
+        (RUN / "summary.json").unlink()
+    before, _ = tiny.contents(RUN), capsys.readouterr()
+    with pytest.raises(UserError, match=cause):
+        exporter.run(RUN, num_epochs=2)
+    assert (tiny.contents(RUN), capsys.readouterr().out) == (before, "")
+
+
 def test_changed_initial_weights_are_named(done, capsys):
     done.run("child", init_from="run")
     done.run(RUN, num_epochs=2)
@@ -193,6 +242,7 @@ def get_config():
         *(f"lambda rate: optax.adam(rate, {b1})" for b1 in ("HYPER['b1']", "*BETAS", "ARGS.b1", "helper()")),
         "lambda rate: optax.adam(rate, float(NAME[1:]))",
         "lambda rate: optax.adam(SCHEDULE)",
+        "lambda rate: optax.adam(lambda step: rate * HYPER['b1'] ** step)",
         *("named", "literal", "factory(HYPER)", "functools.partial(named)", "Maker()", "Maker().__call__"),
     ],
 )
@@ -200,8 +250,11 @@ def test_what_an_optimizer_reads_is_known_but_not_what_it_counts(optimizer, tmp_
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.path", [])
     used = config_with(optimizer, 0.9)
+    during_a_run = Surroundings(used)
     used.optimizer(0.1)
-    assert surroundings(used) == surroundings(config_with(optimizer, 0.9)) != surroundings(config_with(optimizer, 0.8))
+    settings = during_a_run.settings()
+    same, other = (Surroundings(config_with(optimizer, b1)).settings() for b1 in (0.9, 0.8))
+    assert settings == Surroundings(used).settings() == same != other
 
 
 def test_a_change_to_a_dictionary_that_a_lambda_reads_is_refused(exporter):
@@ -211,6 +264,17 @@ def test_a_change_to_a_dictionary_that_a_lambda_reads_is_refused(exporter):
     settings["b1"] = 0.5
     with pytest.raises(UserError, match=r"optimizer, by settings: \{'b1': 0.9\} there, \{'b1': 0.5\} now"):
         exporter.run(RUN, optimizer=optimizer, num_epochs=2)
+
+
+def test_a_cache_that_a_run_fills_is_no_setting(exporter, monkeypatch):
+    cache = {}
+    monkeypatch.setattr(exporter.task, "optimizer", lambda task: task.config.optimizer(1.0))
+    optimizer = lambda rate: optax.sgd(cache.setdefault("rate", rate))  # noqa: E731
+    for workdir in (RUN, "next"):  # As in a sweep, whose second run finds it full.
+        exporter.run(workdir, optimizer=optimizer)
+    monkeypatch.setattr(surroundings, "_state", set())  # As in a new process.
+    cache.clear()
+    assert exporter.run("next", optimizer=optimizer)["steps"] == 2
 
 
 class Killer:

@@ -14,12 +14,13 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 
+import scaled_training as st
 from scaled_training.experiments import Interrupted, UserError, load_params
 from scaled_training.experiments.tasks.image.task import ImageTask
 from scaled_training.experiments.training.loop import Progress
-from scaled_training.experiments.workdir import checkpoints
-from scaled_training.experiments.workdir.folder import checkpoint_steps
+from scaled_training.experiments.workdir import checkpoints, restoring
 from scaled_training.experiments.workdir.lock import locked
+from scaled_training.experiments.workdir.saved_run import checkpoint_steps
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -113,6 +114,31 @@ def test_a_step_may_overwrite_the_arrays_that_are_being_saved(tmp_path):
             array = step(array)
         assert array[0] == 21
     assert np.all(load_params(tmp_path)["w"] == 1)
+
+
+@pytest.mark.parametrize(
+    "format",
+    [
+        st.Format("e4m3", 24),
+        st.Format("e5m2", (2, 16), signed=False),
+        st.Format("log4", 32),
+        st.Format("e2m1", 16, scale="e4m3"),
+    ],
+    ids=str,
+)
+def test_a_tensor_in_any_format_reads_without_the_model_and_into_a_wider_one(tmp_path, format):
+    values = np.geomspace(1e-7, 1, 4 * 47, dtype=np.float32).reshape(4, 47)
+    stored = jax.jit(lambda x: st.as_scaled_array(x, format))(values)
+    folder = checkpoints.Checkpoints(tmp_path, keep=1)
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "x"), jax.P())
+    with folder.saving():
+        folder.save(1, {"params": {"plain": stored, "scaled": stored}}, {})
+    expected = np.asarray(jax.jit(st.asarray)(stored))
+    np.testing.assert_array_equal(load_params(tmp_path)["plain"], expected)
+    like = jax.eval_shape(lambda: {"params": {"plain": values, "scaled": st.as_scaled_array(values, "float32")}})
+    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), like)
+    for tensor in restoring.restore(*restoring.find(tmp_path, 1), like, lambda _: sharding)["params"].values():
+        np.testing.assert_array_equal(np.asarray(tensor), expected)
 
 
 def test_a_mounted_bucket_needs_no_folder_renamed(tiny, finished, tmp_path, monkeypatch):
@@ -210,7 +236,7 @@ def test_a_newer_format_is_refused_and_left_alone(tiny, copy):
     path = copy / "checkpoints" / "24" / "manifest.json"
     manifest = json.loads(path.read_text()) | {"format_version": 2}
     del manifest["checksum"]
-    path.write_text(json.dumps(manifest | {"checksum": checkpoints._checksum_of(manifest)}))
+    path.write_text(json.dumps(manifest | {"checksum": checkpoints.checksum_of(manifest)}))
     before = tiny.contents(copy)
     with pytest.raises(UserError, match="format version 2"):
         tiny.run(copy)

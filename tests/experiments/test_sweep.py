@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from scaled_training.experiments.config.loading import config_of, load_config_file
-from scaled_training.experiments.sweeps import comparison, plan_sweep, running
+from scaled_training.experiments.sweeps import comparison, plan_sweep
 from scaled_training.experiments.tasks.image.task import ImageTask
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -119,24 +119,6 @@ def test_a_sweep_mixes_no_data_and_overwrites_no_table_of_the_users(sweep, digit
     assert not (tmp_path / "runs" / "seed=2").exists()
 
 
-@pytest.mark.parametrize(
-    ("body", "unread"),
-    [
-        ("for m in (0., .9): add(optimizer='adam', momentum=m)", "momentum"),
-        ("for m in (0., .9): add(optimizer='sgd', momentum=m)", None),
-        ("add(); add(image_size=4, note='a')", "image_size and note"),
-        ("for r in (.1, .2): add(optimizer=lambda _: __import__('optax').sgd(.1), learning_rate=r)", "learning_rate"),
-        ("add(); add(**{'model_args.width': 8})", None),
-    ],
-)
-def test_a_field_that_nothing_reads_is_not_swept(sweep, monkeypatch, no_sweep_plot, body, unread):
-    trained = []
-    monkeypatch.setattr(running, "_train", lambda run, folder: trained.append(run) or True)
-    status, _, error = sweep(body)
-    assert (status, len(trained)) == ((2, 0) if unread else (0, 2))
-    assert not unread or f"{unread} changes nothing" in error
-
-
 def test_a_run_stays_in_the_folder_that_format_1_gave_it(sweep, finished, tiny, tmp_path, no_sweep_plot):
     body = "add(optimizer=lambda lr, wd=0.1: None)"
     folder = shutil.copytree(finished, tmp_path / "runs" / "optimizer=add_optimizer=lambda_lr,_wd=0.1_None_-8e0e3e2d")
@@ -158,6 +140,7 @@ def test_a_run_stays_in_the_folder_that_format_1_gave_it(sweep, finished, tiny, 
         ("add(seed=1); add(batch_size=17)", [], "does not divide"),
         ("add(seed=1); add(dataset='nowhere')", [], "nowhere is not a file"),
         ("add(learning_rate=1); add(learning_rate=1.0)", [], "twice"),
+        ("add(seed=1); add(); add(seed=0, momentum=0.9)", [], "twice, as (base) and (seed=0, momentum=0.9)"),
         ("add(seed=1)", ["--config.seed=2"], "--config.seed would be ignored"),
         ("add(seed=1)", ["--run-index=1"], "Use 0 to 0"),
         ("add(seed=1)", ["--run-index=-1"], "Use 0 to 0"),

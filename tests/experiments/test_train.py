@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import scaled_training as st
 from scaled_training.experiments import Aux, Diverged, Task, UserError, load_params, load_variables
-from scaled_training.experiments.config import loading as config
+from scaled_training.experiments.tasks import registry
 from scaled_training.experiments.training.loop import Loop
 from scaled_training.experiments.training.reports import Reports
 
@@ -177,7 +177,7 @@ class Greedy(Regression):
 def test_running_out_of_memory_or_crashing_is_not_diverging(
     command_line, tiny, tmp_path, monkeypatch, where, status, message
 ):
-    monkeypatch.setitem(config.TASKS, "image", (__name__, "Greedy"))
+    monkeypatch.setitem(registry.TASKS, "image", (__name__, "Greedy"))
     result = command_line(*tiny.flags(tmp_path), f"--config.dataset={where}", "--config.policy=none")
     assert result[0] == status
     assert message in result[2]

@@ -9,10 +9,8 @@ import flax.linen as nn
 import jax
 from flax import nnx
 
-from scaled_training.transform.compat import RUN_ONCE
-
 from ...errors import UserError
-from ..task import PyTree
+from ..task import RUN_ONCE, PyTree
 
 
 class Classifier:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import optax
 from flax import nnx
 from ml_collections import ConfigDict
 
-from ...config.loading import field_value, require
+from ...config.fields import Fields
 from ...errors import UserError, needs_config
 from ...processes import say
 from ...workdir.files import to_csv, to_json
@@ -25,38 +25,25 @@ from .classifier import Classifier, check_model_args
 from .data.image_files import bit_depth_of, is_image, read_images
 from .data.images import ImageData, Options, Split
 from .data.load import load_held_out, load_images, locate
+from .fields import IMAGE_FIELDS, OPTIMIZERS
 from .inputs import FILE, Inputs
 from .models import MODELS
 
-_OPTIMIZERS: dict[str, Callable[[ConfigDict], optax.GradientTransformation]] = {
-    "sgd": lambda config: optax.sgd(config.learning_rate, config.momentum or None),
-    "adam": lambda config: optax.adam(config.learning_rate),
-    "adamw": lambda config: optax.adamw(config.learning_rate),
-}
-
 
 class ImageTask(Task):
-    data_fields = ("dataset", "label_column")
     needed_files = (FILE,)
     predictions_file = "predictions.csv"
 
     held_out: Split
 
     @classmethod
+    def config_fields(cls, config: ConfigDict) -> Fields:
+        return IMAGE_FIELDS
+
+    @classmethod
     def check_config(cls, config: ConfigDict) -> None:
-        require(config, "num_epochs", at_least=1)
-        require(config, "momentum", at_least=0, below=1)
-        require(config, "validation_fraction", at_least=0, below=1)
-        if isinstance(field_value(config, "optimizer"), optax.GradientTransformation):
-            raise UserError(
-                "config.optimizer is an optimizer, which would ignore learning_rate. "
-                "Give a function that makes one from it, such as optax.adam or lambda rate: optax.adam(rate, b1=0.8)."
-            )
-        for name, built_in in (("model", MODELS), ("optimizer", _OPTIMIZERS)):
-            if not callable(field_value(config, name)):
-                require(config, name, one_of=built_in)
         if not isinstance(_model(config), nn.Module | nnx.Module):
-            check_model_args(_model(config), field_value(config, "model_args"))
+            check_model_args(_model(config), config.model_args)
         locate(config.dataset)
 
     def __init__(self, config: ConfigDict) -> None:
@@ -122,7 +109,7 @@ class ImageTask(Task):
     def optimizer(self) -> optax.GradientTransformation:
         if callable(self.config.optimizer):
             return self.config.optimizer(self.config.learning_rate)
-        return _OPTIMIZERS[self.config.optimizer](self.config)
+        return OPTIMIZERS[self.config.optimizer](self.config)
 
     def train_batch(self, step: int) -> dict[str, np.ndarray]:
         epoch, position = divmod(step, self.steps_per_epoch)
@@ -168,9 +155,7 @@ class ImageTask(Task):
 
 
 def _options(config: ConfigDict) -> Options:
-    return Options(
-        **{name: field_value(config, name) for name in ("label_column", "image_size", "validation_fraction")}
-    )
+    return Options(config.label_column, config.image_size, config.validation_fraction, bit_depth=config.bit_depth)
 
 
 def _training_data(config: ConfigDict) -> ImageData:

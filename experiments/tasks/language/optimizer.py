@@ -7,7 +7,7 @@ import jax
 import optax
 from ml_collections import ConfigDict
 
-from scaled_training.core.paths import path_of
+from ...workdir.tensors import path_of
 
 
 def adamw(config: ConfigDict, total_steps: int) -> optax.GradientTransformation:

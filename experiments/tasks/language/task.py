@@ -13,13 +13,12 @@ import optax
 from flax import nnx
 from ml_collections import ConfigDict
 
-from scaled_training.transform.compat import RUN_ONCE
-
+from ...config.fields import Fields
 from ...errors import UserError
 from ...processes import say
 from ...workdir.files import write_text
-from ...workdir.folder import read_summary
-from ..task import Aux, Batch, Input, PyTree, Task, Unread
+from ...workdir.saved_run import SavedRun
+from ..task import RUN_ONCE, Aux, Batch, Input, PyTree, Task, Unread
 from .attention import has_fused_attention
 from .data.corpus import Corpus
 from .data.dataset import Dataset
@@ -30,7 +29,7 @@ from .data.reading import Encoder
 from .data.text import normalized
 from .decoder import Adapters, Decoder
 from .extra import needing_the_extra
-from .fields import check_fields, workdir_of
+from .fields import CHARACTER_FIELDS, FINE_TUNING_FIELDS, check_together
 from .llama import LlamaArchitecture
 from .lora import adapted_policy, base_patterns
 from .loss import row_scores
@@ -53,16 +52,6 @@ class LanguageTask(Task):
     evaluate_first = True
     keeps_best = True
     speed_unit = "tokens"
-    data_fields = ("dataset", "validation_dataset", "text_encoding", "text_field", "prompt_field", "skip_bad_records")
-    resumable_fields = (
-        "remat",
-        "export",
-        "export_checkpoint",
-        "sample_prompt",
-        "sample_temperature",
-        "sample_tokens",
-    )
-
     needed_files = (VOCABULARY_FILE, "summary.json", "model/*.json", "model/*.jinja", "model/*.model", "model/*.txt")
 
     data_fingerprint = ""  # Without the data.
@@ -87,8 +76,12 @@ class LanguageTask(Task):
         self.data_fingerprint = corpus.fingerprint()
 
     @classmethod
+    def config_fields(cls, config: ConfigDict) -> Fields:
+        return FINE_TUNING_FIELDS if "pretrained" in config else CHARACTER_FIELDS
+
+    @classmethod
     def check_config(cls, config: ConfigDict) -> None:
-        check_fields(config)
+        check_together(config)
 
     @classmethod
     def preview(cls, config: ConfigDict, count: int) -> str:
@@ -142,7 +135,7 @@ class LanguageTask(Task):
             task._use_pretrained(str(workdir.resolve() / "model") if uses_export else config.pretrained)
         else:
             task._use_characters(CharacterTokenizer.load(workdir))
-        summary = read_summary(workdir) or {}
+        summary = SavedRun(workdir).summary or {}
         task.is_chat = summary.get("chat", False)
         if uses_export and task.pretrained and "base_stop_ids" in summary:  # Data is to be read as in training.
             task.pretrained.tokenizer.stop_at(summary["base_stop_ids"])
@@ -153,7 +146,7 @@ class LanguageTask(Task):
         if "pretrained" in config:
             self._use_pretrained(config.pretrained, with_weights)
         elif config.init_from:  # Another run's embeddings only make sense with its numbering of the characters.
-            self._use_characters(CharacterTokenizer.load(workdir_of(config.init_from)))
+            self._use_characters(CharacterTokenizer.load(SavedRun.around(config.init_from).workdir))
         else:
             self._use_characters(CharacterTokenizer("".join(dataset.characters() for dataset in datasets)))
 

@@ -142,12 +142,13 @@ def packed_batch(length):
     return {name: array[None] for name, array in row.items()}
 
 
-def test_a_long_row_holds_neither_all_scores_nor_the_whole_mask(llama):
+def test_memory_is_linear_in_the_length(llama):
     llama.config["max_position_embeddings"] = 2**16
     graphdef, params = load(llama)
     gradient = jax.jit(jax.grad(lambda params, batch: row_scores(nnx.merge(graphdef, params), batch)["loss"].mean()))
-    memory = gradient.lower(params, packed_batch(2**16)).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 0.7 * 2**32  # A whole mask alone would take 2**32.
+    short, long = (gradient.lower(params, packed_batch(n)).compile().memory_analysis() for n in (2**14, 2**16))
+    assert long.temp_size_in_bytes < 4.2 * short.temp_size_in_bytes
+    assert long.temp_size_in_bytes < 0.7 * 2**32  # A whole mask alone would take 2**32.
 
 
 @pytest.mark.parametrize("is_packed", [False, True])

@@ -3,17 +3,19 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import huggingface_hub
 import jax
 import ml_dtypes
+import numpy as np
 import pytest
 
 from scaled_training.experiments import UserError, load_config, train_and_evaluate
 from scaled_training.experiments.tasks.language.huggingface import export
 from scaled_training.experiments.tasks.language.task import LanguageTask
 from scaled_training.experiments.training.steps import Steps
-from scaled_training.experiments.workdir import folder
+from scaled_training.experiments.workdir import saved_run
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -70,10 +72,10 @@ def test_an_export_is_whole_and_of_the_runs_own_base_without_its_data(tiny, make
 
 
 def test_predicting_from_a_bucket_needs_no_exported_weights(monkeypatch):
-    monkeypatch.setattr(folder, "in_bucket", lambda _: True)
+    monkeypatch.setattr(saved_run, "in_bucket", lambda _: True)
     config = load_config("finetune_llama", **FIELDS | SIZES)
     shutil.rmtree("base")
-    with folder.local_view(Path("lora"), LanguageTask.needed_files) as local:
+    with saved_run.local_view(Path("lora"), LanguageTask.needed_files) as local:
         task = LanguageTask.for_finished_run(config, local, None)
         assert not list(local.rglob("*.safetensors"))
     assert task.init_lazily(jax.random.key(0))[0].keys() == task.abstract_params.keys()
@@ -92,6 +94,38 @@ def test_only_an_earlier_releases_run_gets_its_defaults_back(scored, change):
     scored(share_history=False)
     with pytest.raises(UserError, match=f"(?s)another config.*{next(iter(change))}"):
         scored(**{"share_history": False} | change)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("learning_rate", 1e-4, "learning_rate: 0.001 there, 0.0001 now"),
+        ("share_history", True, "share_history: None there, True now"),
+        ("num_epochs", 1.0, "can only get longer"),
+    ],
+)
+def test_an_earlier_default_does_not_replace_what_was_typed(command_line, tmp_path, name, value, message):
+    """Each value is today's default, which the run that the archive holds did not have."""
+    shutil.unpack_archive(Path(__file__).with_name("fine_tuning_1.zip"), tmp_path)
+    fields = {"pretrained": "base", "dataset": "chats.jsonl", "lora_rank": 2, "policy": "none", "sample_tokens": 4}
+    flags = [f"--config.{field}={x}" for field, x in (fields | {name: value}).items()]
+    with mock.patch.object(jax, "devices", return_value=jax.devices()[:1]):
+        status, _, error = command_line("--config", "finetune_llama", "--workdir", "run", *flags)
+    assert (status, message in error) == (2, True)
+    config = load_config("finetune_llama", **fields)
+    config[name] = value  # As a config file would.
+    with pytest.raises(UserError, match=message):
+        train_and_evaluate(config, "run", devices=jax.devices()[:1])
+
+
+def test_a_deleted_model_is_exported_again(read_weights):
+    before = read_weights(Path("lora/model"))
+    shutil.rmtree("lora/model")
+    Path("text.txt").unlink()
+    run()
+    for name, tensor in read_weights(Path("lora/model")).items():
+        np.testing.assert_allclose(tensor, before.pop(name), atol=1e-6)
+    assert not before
 
 
 def test_a_run_knows_which_text_it_held_out(scored):
