@@ -194,6 +194,13 @@ def text(rows, delimiter=",", end="\n"):
     return "".join(delimiter.join(map(str, row)) + end for row in rows)
 
 
+@pytest.fixture(scope="module")
+def digits(digits):
+    """With a blank last pixel, as in MNIST, by which a file without a header shows that its labels come first."""
+    corner = np.arange(64).reshape(8, 8) < 63
+    return {name: array * corner if name[0] == "x" else array for name, array in digits.items()}
+
+
 def write_csv(folder, digits, save, name="{}.csv"):
     for split in ("train", "test"):
         contents = save(np.column_stack([digits[f"y_{split}"], digits[f"x_{split}"].reshape(-1, 64)]).tolist())
@@ -227,10 +234,10 @@ CSV_FORMS = {
     "named-label-last": lambda rows: text([*row[1:], row[0]] for row in [HEADER, *rows]),
     "columns-sorted-by-name": lambda rows: text(np.array([HEADER, *rows])[:, np.argsort(HEADER)]),
     "notes-column": lambda rows: text([[*HEADER, "notes"], *([*row, "odd" * (row[0] % 2)] for row in rows)]),
-    "id-and-category": lambda rows: text(
-        [["ImageId", "Category", *HEADER[1:]], *([i, *r] for i, r in enumerate(rows))]
+    "id-and-class": lambda rows: text([["ImageId", "Class", *HEADER[1:]], *([i, *r] for i, r in enumerate(rows))]),
+    "pandas-index-and-unnumbered-pixels": lambda rows: text(
+        [["", "label", *("p" * n for n in range(1, 65))], *([i, *row] for i, row in enumerate(rows))]
     ),
-    "unique-key": lambda rows: text([["No.", "Kind", *HEADER[1:]], *([i, *r] for i, r in enumerate(rows))]),
     "single-quotes-and-odd-spaces": lambda rows: text(each(rows, "\xa0'{}' ".format), ",\t"),
     "gzipped": lambda rows: gzip.compress(text(rows).encode()),
 }
@@ -271,7 +278,8 @@ def test_three_decimals_are_read_where_they_cannot_be_thousands(tmp_path, digits
         return text(spelled, delimiter)
 
     write_csv(tmp_path, digits, save)
-    np.testing.assert_array_equal(load_images(str(tmp_path)).train.images[..., 0], digits["x_train"] / 8 + offset)
+    data = load_images(str(tmp_path), images.Options(label_column=1))
+    np.testing.assert_array_equal(data.train.images[..., 0], digits["x_train"] / 8 + offset)
 
 
 def with_cell(rows, row, column, value):
@@ -289,14 +297,15 @@ def with_cell(rows, row, column, value):
         (lambda rows: text([rows[0][:1], *rows[1:]]), "line 1 is a single number"),
         (lambda rows: text([*rows, ["Total", 5]]), "line 97: its width is 2"),
         (lambda rows: text(row[1:] for row in rows), "63 pixels"),
-        (lambda rows: text([0, *row[2:], row[0]] for row in rows), "the label is the first column"),
+        (lambda rows: text([0, *row[2:], row[0]] for row in rows), "label_column"),
         (lambda rows: text([range(65), *rows]), "could be a header or an image"),
         (lambda rows: text([[0, *range(64)], *rows]), "could be a header or an image"),
         (lambda rows: text([[*range(64), 0], *rows]), "could be a header or an image"),
         (lambda rows: text([["", *range(64), 0], *([9, *row] for row in rows)]), "could be a header or an image"),
         (lambda rows: text([["ImageId", *HEADER[1:]], *([i, *r[1:]] for i, r in enumerate(rows))]), "label_column"),
         (lambda rows: text([i, *row[1:]] for i, row in enumerate(rows)), "label_column"),
-        (lambda rows: text([["writer_id", "kind", *HEADER[1:]], *([r[0], "cat", *r[1:]] for r in rows)]), "'cat' is"),
+        (lambda rows: text([["writer_id", "kind", *HEADER[1:]], *([r[0], "cat", *r[1:]] for r in rows)]), "(kind)"),
+        (lambda rows: text([["label", "class", *HEADER[1:]], *([1, *row] for row in rows)]), "2 (class)"),
         (lambda rows: text([*rows[:5], [*rows[5], 7], *rows[6:]]), "line 6: its width is 66"),
         (lambda rows: text([*rows, np.sum(rows, axis=0)]), "the total of the others"),
         (lambda rows: text([HEADER]), "does not start with images"),
@@ -322,14 +331,14 @@ def test_label_column_settles_which_column_holds_the_labels(tmp_path, digits):
 
 
 @pytest.mark.parametrize("header", ["", ",".join(f"V{number}" for number in range(65))])
-@pytest.mark.parametrize("background", [0, 1], ids=["dark corner", "noise"])
+@pytest.mark.parametrize("background", [1, 4, 256], ids=["dark corner", "a corner like labels", "noise"])
 def test_labels_at_the_end_of_unnamed_columns_are_asked_about(tmp_path, digits, header, background):
     moved = {name: array.copy() for name, array in digits.items()}
     for split in ("train", "test"):
-        moved[f"x_{split}"][:, 0] *= background
+        moved[f"x_{split}"][:, 0] = moved[f"x_{split}"][:, 0].astype(int) % background
         table = np.column_stack([moved[f"x_{split}"].reshape(-1, 64), moved[f"y_{split}"]])
         np.savetxt(tmp_path / f"{split}.csv", table, "%d", ",", header=header, comments="")
-    assert re.search("column, 65, looks more like labels.*label_column", refusal(tmp_path))
+    assert re.search("in column 1 or in column 65.*label_column", refusal(tmp_path))
     assert_reads(tmp_path, moved, label_column=65)
 
 
@@ -352,7 +361,7 @@ def test_an_image_that_is_a_ramp_is_no_header(tmp_path, digits):
         for name, first in (("y_test", 3), ("x_test", np.arange(64, dtype=np.uint8).reshape(8, 8)))
     }
     write_csv(tmp_path, ramp, text)
-    assert_reads(tmp_path, ramp)
+    assert_reads(tmp_path, ramp, label_column=1)
 
 
 def test_csv_stops_at_the_size_limit(tmp_path, digits, monkeypatch):

@@ -19,7 +19,7 @@ def test_the_runs_own_test_split_scores_as_it_did_in_any_format(use, tiny, copy,
     summary, before = json.loads((copy / "summary.json").read_text()), tiny.contents(copy)
     np.savez(tmp_path / "test.npz", x_test=digits["x_test"], y_test=digits["y_test"])
     table = np.column_stack([digits["y_test"], digits["x_test"].reshape(-1, 64)])
-    np.savetxt(tmp_path / "new.csv", table, "%d", delimiter=",")
+    np.savetxt(tmp_path / "new.csv", table, "%d", ",", header="label" + 64 * ",pixel", comments="")
     for dataset in (tiny.dataset, tmp_path / "test.npz", tmp_path / "new.csv"):
         status, printed, error = use("--evaluate", dataset)
         assert (status, json.loads(printed)) == (

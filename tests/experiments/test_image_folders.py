@@ -158,10 +158,15 @@ def test_16_bit_files_give_the_picture_whatever_part_they_fill(tmp_path, bits, c
         (tmp_path / name).mkdir(parents=True)
         alpha = np.full((4, 6, int(has_alpha)), 2**16 - 1)
         save_deep_png(tmp_path / name / "0.png", np.concatenate([picture << (bits - 8), alpha], axis=2))
-    data = load(tmp_path)
+    with pytest.raises(UserError, match=r"0\.png is a 16-bit file.*bit_depth=12"):
+        load(tmp_path)
+    if bits > 8:
+        with pytest.raises(UserError, match=f"{bits - 1} bits can't hold"):
+            load(tmp_path, bit_depth=bits - 1)
+    data = load(tmp_path, bit_depth=bits)
     for got, picture in zip([*data.train.images, *data.test.images], pictures.values(), strict=True):
         np.testing.assert_array_equal(got, np.broadcast_to(picture, got.shape))
-    dark = load_held_out(str(tmp_path), Options(image_shape=data.image_shape, bit_depth=data.train.bit_depth))
+    dark = load_held_out(str(tmp_path), Options(image_shape=data.image_shape, bit_depth=bits))
     np.testing.assert_array_equal(dark.images, data.test.images)
 
 

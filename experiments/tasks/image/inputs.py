@@ -19,13 +19,13 @@ class Inputs:
     class_names: tuple[str, ...]
     pixel_divisor: float
     pixel_range: tuple[float, float]  # The smallest training pixel, and the largest in magnitude.
-    bit_depth: int = 0  # The bits that its 16-bit image files used, if it had any.
+    bit_depth: int = 0  # The bits that its 16-bit image files used, if that was said.
 
     @classmethod
-    def of(cls, data: ImageData) -> "Inputs":
+    def of(cls, data: ImageData, bit_depth: int) -> "Inputs":
         names = data.train.class_names or tuple(map(str, range(data.num_classes)))
         pixel_range = (float(data.train.images.min()), data.train.largest_pixel())
-        return cls(data.image_shape, names, data.pixel_divisor, pixel_range, data.train.bit_depth)
+        return cls(data.image_shape, names, data.pixel_divisor, pixel_range, bit_depth)
 
     @classmethod
     def load(cls, workdir: Path) -> "Inputs":

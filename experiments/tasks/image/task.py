@@ -22,7 +22,7 @@ from ...workdir.files import to_csv, to_json
 from ..readers.listing import walk, warn_of_skipped
 from ..task import Aux, Batch, Input, PyTree, Task
 from .classifier import Classifier, check_model_args
-from .data.image_files import bit_depth_of, is_image, read_images
+from .data.image_files import is_image, read_images
 from .data.images import ImageData, Options, Split
 from .data.load import load_held_out, load_images, locate
 from .fields import IMAGE_FIELDS, OPTIMIZERS
@@ -59,7 +59,7 @@ class ImageTask(Task):
         self.total_steps = config.num_epochs * self.steps_per_epoch
         self.data_fingerprint = data.fingerprint()
         self.held_out = data.test
-        self._expect(Inputs.of(data))
+        self._expect(Inputs.of(data, config.bit_depth))
 
     @classmethod
     def output_names(cls, config: ConfigDict) -> tuple[str, ...]:
@@ -73,7 +73,8 @@ class ImageTask(Task):
     def for_finished_run(cls, config: ConfigDict, workdir: Path, dataset: str | None) -> "ImageTask":
         if isinstance(config.model, str) and config.model not in MODELS:
             raise needs_config("model", config.model)
-        inputs = Inputs.load(workdir) if (workdir / FILE).exists() else Inputs.of(_training_data(config))
+        inputs = Inputs.load(workdir) if (workdir / FILE).exists() else Inputs.of(_training_data(config), 0)
+        config.bit_depth = config.bit_depth or inputs.bit_depth
         with config.ignore_type():
             config.optimizer = "sgd"  # Never used. The run's own may be a function that config.json only names.
         task = cls.__new__(cls)
@@ -81,9 +82,7 @@ class ImageTask(Task):
         if dataset is None:
             task._expect(inputs.for_pixels(255, "image files"))
             return task
-        alike = dataclasses.replace(
-            _options(config), image_shape=inputs.image_shape, class_names=inputs.class_names, bit_depth=inputs.bit_depth
-        )
+        alike = dataclasses.replace(_options(config), image_shape=inputs.image_shape, class_names=inputs.class_names)
         task.held_out = split = inputs.numbered(load_held_out(dataset, alike))
         say(f"Scoring {len(split):,} images from {split.images_source}.")
         task._expect(inputs.for_pixels(split.largest_pixel(), split.images_source))
@@ -139,10 +138,9 @@ class ImageTask(Task):
         paths, names = _image_files(input), self.inputs.class_names
         logits_of = jax.jit(self.under_policy(lambda p, v, batch: self.classifier(p, v, self._pixels(batch))[0]))
         size = min(len(paths), self.config.batch_size // self.config.accumulation_steps)
-        depth = bit_depth_of(paths, self.inputs.bit_depth)
         rows: list[tuple[Any, ...]] = [("file", "label", "probability")]
         for start in range(0, len(paths), size):
-            images = read_images(paths[start : start + size], self.inputs.image_shape, depth, input)
+            images = read_images(paths[start : start + size], self.inputs.image_shape, self.config.bit_depth, input)
             logits = logits_of(params, variables, {"image": images[np.arange(size) % len(images)]})
             probabilities = np.asarray(jax.nn.softmax(logits[:, : len(names)].astype(jnp.float32)))
             for path, row in zip(paths[start : start + size], probabilities, strict=False):
@@ -155,7 +153,7 @@ class ImageTask(Task):
 
 
 def _options(config: ConfigDict) -> Options:
-    return Options(config.label_column, config.image_size, config.validation_fraction, bit_depth=config.bit_depth)
+    return Options(config.label_column, config.image_size, config.validation_fraction, config.bit_depth)
 
 
 def _training_data(config: ConfigDict) -> ImageData:

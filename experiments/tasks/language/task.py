@@ -106,7 +106,7 @@ class LanguageTask(Task):
             field = "validation_dataset" if self.config.validation_dataset else "dataset"
             inputs["validation data"] = Input(field, self.corpus.validation_fingerprint())
         if self.pretrained:
-            inputs["base model"] = Input("pretrained", self.pretrained.fingerprint())
+            inputs |= {name: Input("pretrained", digest) for name, digest in self.pretrained.digests().items()}
         return inputs
 
     @classmethod

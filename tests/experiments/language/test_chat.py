@@ -1,4 +1,6 @@
+import itertools
 import json
+import random
 
 import numpy as np
 import pytest
@@ -6,7 +8,9 @@ import pytest
 from scaled_training.experiments.errors import UserError
 from scaled_training.experiments.tasks.language.data.examples import sharing_history, visible_until
 from scaled_training.experiments.tasks.language.data.messages import Conversation
-from scaled_training.experiments.tasks.language.huggingface import template
+from scaled_training.experiments.tasks.language.data.reading import Encoder
+from scaled_training.experiments.tasks.language.data.records import Segment
+from scaled_training.experiments.tasks.language.huggingface import chat, template
 from scaled_training.experiments.tasks.language.huggingface.pretrained import Pretrained
 
 TURNS = [("system", "a:"), ("user", "the cat"), ("assistant", "the cat"), ("user", "é"), ("assistant", " hé")]
@@ -125,9 +129,9 @@ def test_a_control_token_in_a_message_stays_text(llama, ending):
 
 def test_ten_times_the_turns_are_ten_times_the_tokens_and_each_reply_keeps_its_own_context(llama):
     llama.settings["chat_template"] = REWRITING
-    chat, lengths = Pretrained(llama.write()).chat, []
+    chat_template, lengths = Pretrained(llama.write()).chat, []
     for turns in (3, 30):
-        separate = list(chat.examples(Conversation(turns * MESSAGES[1:3], {})))
+        separate = list(chat_template.examples(Conversation(turns * MESSAGES[1:3], {})))
         ((tokens, is_target, positions),) = sharing_history(separate, longest=10_000)
         ends = visible_until(positions)
         contexts = [[*tokens[:at][ends[:at] >= at], tokens[at]] for at in np.flatnonzero(is_target)]
@@ -139,6 +143,58 @@ def test_ten_times_the_turns_are_ten_times_the_tokens_and_each_reply_keeps_its_o
     assert lengths[1] < 11 * lengths[0]
     longest = len(separate[-1].tokens)
     assert max(len(example.tokens) for example in sharing_history(separate, longest)) <= longest
+
+
+def long_chat(turns, roles=("user", "assistant"), words=("the cat", "é ", "\n\n", "he at", "<think>a</think>")):
+    rng = random.Random(0)
+    contents = ("".join(rng.choices(words, k=8)) + "." for _ in range(turns))
+    return [{"role": role, "content": content} for role, content in zip(itertools.cycle(roles), contents, strict=False)]
+
+
+LONG_TEMPLATES = {
+    "no tokens": each("{{ m.role[0] }}: {{ m.content }} ", "a: "),
+    "rewrites": REWRITING,
+    "numbers turns": each("{{ loop.index }}{{ m.content + eos_token }}", "{{ messages | length + 1 }}"),
+}
+
+
+@pytest.mark.parametrize("name", LONG_TEMPLATES)
+def test_a_long_conversation_gives_the_examples_that_rendering_each_start_whole_does(llama, monkeypatch, name):
+    llama.settings["chat_template"] = LONG_TEMPLATES[name]
+    messages = [MESSAGES[0], *long_chat(120, words=("the cat", "é ", "\n\n", "<|endoftext|>" * (name == "rewrites")))]
+    messages[40]["weight"] = 0
+    chat_template = Pretrained(llama.write()).chat
+    got = list(chat_template.examples(Conversation(messages, {})))
+    monkeypatch.setattr(chat, "_WINDOWS", [1000])
+    monkeypatch.setattr(chat, "ResumingEncoder", lambda encode: encode)
+    np.testing.assert_equal(got, list(chat_template.examples(Conversation(messages, {}))))
+
+
+@pytest.mark.parametrize(
+    ("name", "roles"),
+    [("no tokens", ("user", "assistant")), ("rewrites", ("tool", "assistant")), ("segments", ("user", "assistant"))],
+)
+def test_the_work_is_linear_in_the_turns(llama, monkeypatch, name, roles):
+    """It counts the characters that are rendered, and those that are tokenized."""
+    llama.settings["chat_template"] = LONG_TEMPLATES.get(name)
+    pretrained, work = Pretrained(llama.write()), []
+    render, encode = template.Template.render, pretrained.tokenizer.encode
+    monkeypatch.setattr(template.Template, "render", lambda *a, **k: work.append(text := render(*a, **k)) or text)
+    monkeypatch.setattr(pretrained.tokenizer, "encode", lambda text: work.append(text) or encode(text))
+    totals = []
+    for messages in (long_chat(100, roles), long_chat(400, roles)):
+        segments = [Segment(f"{each['content']} ", each["role"] == "assistant") for each in messages]
+        record = segments if name == "segments" else Conversation(messages, {})
+        work.clear()
+        Encoder(pretrained.tokenizer, pretrained.chat).examples(record)
+        totals.append(sum(map(len, work)))
+    assert totals[1] < 5 * totals[0]
+
+
+def test_a_template_that_looks_too_far_back_is_refused(shown, monkeypatch):
+    monkeypatch.setattr(chat, "_WINDOWS", (2, 4))
+    with pytest.raises(UserError, match=r"It has 20 turns.* conversations of up to 8 turns"):
+        shown(LONG_TEMPLATES["numbers turns"], long_chat(20))
 
 
 @pytest.mark.parametrize(

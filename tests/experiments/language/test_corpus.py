@@ -17,6 +17,7 @@ from scaled_training.experiments.tasks.language.data.reading import Encoder
 from scaled_training.experiments.tasks.language.data.store import ExampleStore
 from scaled_training.experiments.tasks.language.task import LanguageTask
 from scaled_training.experiments.tasks.language.tokenizer import CharacterTokenizer
+from scaled_training.experiments.tasks.readers import files
 
 COUNTING = "".join(chr(0x4E00 + i) for i in range(1001))  # A token's id is its position in the text.
 
@@ -108,7 +109,8 @@ def test_data_is_tokenized_once_until_it_changes_or_its_tokens_are_cut_short(cou
 
 @pytest.mark.parametrize("line", ["{}\n", '{{"text": "{}"}}\n'], ids=["text", "records"])
 def test_preparing_holds_a_small_part_of_the_data(line, tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 2**12)
+    monkeypatch.setattr(files, "BLOCK_CHARACTERS", 2**12)
+    monkeypatch.setattr(text, "PIECE_CHARACTERS", 2**12)
     path = tmp_path / "data"
     path.write_text(line.format("ab " * 1000) * 400)
     corpus_of(tmp_path / "data", "ab \n", sequence_length=4000, skip_bad_records=True)  # Imports and caches settle.

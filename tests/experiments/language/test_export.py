@@ -23,7 +23,7 @@ def load(name, adapters=None):
     return pretrained, nnx.graphdef(model), nnx.merge_state(pretrained.weights.load(nnx.state(model)), factors)
 
 
-def test_each_format_replaces_the_last_and_holds_the_nearest_values(llama, read_weights, tmp_path, monkeypatch):
+def test_each_format_holds_the_nearest_values(llama, read_weights, tmp_path, monkeypatch):
     llama.tensors["model.layers.1.mlp.up_proj.weight"][3] = 0
     pretrained, _, params = load(llama.write())
     out = tmp_path / "out"
@@ -34,14 +34,14 @@ def test_each_format_replaces_the_last_and_holds_the_nearest_values(llama, read_
     assert len(list(out.glob("model-0000?-of-0000?.safetensors"))) > 2
     jax.tree.map(np.testing.assert_array_equal, load(str(out))[2], params)
 
-    pretrained.export(params, out, "bfloat16")
+    pretrained.export(params, out := tmp_path / "bfloat16", "bfloat16")
     assert sorted(path.name for path in out.glob("*safetensors*")) == ["model.safetensors"]
     assert (out / "model.safetensors").stat().st_mode == (out / "config.json").stat().st_mode
     rounded = {name: tensor.astype(ml_dtypes.bfloat16).tobytes() for name, tensor in llama.tensors.items()}
     assert {name: tensor.tobytes() for name, tensor in read_weights(out).items()} == rounded
     assert json.loads((out / "config.json").read_text()) == llama.config | {"torch_dtype": "bfloat16"}
 
-    pretrained.export(params, out, "fp8")
+    pretrained.export(params, out := tmp_path / "fp8", "fp8")
     written = read_weights(out)
     for name, tensor in llama.tensors.items():
         data = written.pop(name)

@@ -5,14 +5,13 @@ import gzip
 import io
 import json
 
-import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
 
-from scaled_training.experiments import UserError, load_config
-from scaled_training.experiments.tasks.language.data import files, sources, text
-from scaled_training.experiments.tasks.language.task import LanguageTask
+from scaled_training.experiments import UserError
+from scaled_training.experiments.tasks.language.data import files, sources
+from scaled_training.experiments.tasks.readers import files as readers
 
 # A reader that infers types would change the last three.
 PAIRS = [("Café\u2028naïve?", 'two\n"lines", a comma'), ("007", "None"), ("2020-01-01", "1.50")]
@@ -73,7 +72,7 @@ def test_a_record_may_span_blocks(save, monkeypatch, name):
     path = save(name, SAVED[name])
     kind = files.kind_of(path, "utf-8")
     whole = list(files.read_records(path, kind, "utf-8", int))
-    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 8 if kind is files.Kind.CSV else 1)
+    monkeypatch.setattr(readers, "BLOCK_CHARACTERS", 8 if kind is files.Kind.CSV else 1)
     assert list(files.read_records(path, kind, "utf-8", int)) == whole
     assert [fields for _, fields in whole] == RECORDS
 
@@ -125,8 +124,29 @@ def test_what_cannot_be_read_is_refused_by_file_and_line(preview, save, name, co
         preview(save(name, content))
 
 
+@pytest.mark.parametrize("delimiter", "\t,;")
+@pytest.mark.parametrize("header", [("question", "answer"), ("text",)])
+def test_stray_quotes_do_not_join_rows(preview, save, delimiter, header):
+    rows = [("Who?", '"To be'), ("Two?", "2"), ("Tall?", '5 feet 11"'), ("Four?", "4")]
+    lines = [delimiter.join(row[-len(header) :]) for row in [header, *rows]]
+    with pytest.raises(UserError, match='line 2: a " here and one on line 4'):
+        preview(save("data.tsv", "\n".join(lines)))
+    quoted_names = delimiter.join(f'"{name}"' for name in header)
+    assert len(preview(save("data.tsv", "\n".join([quoted_names, *lines[1:]])))) == 2
+    lines[1], lines[3] = lines[1].replace('"To be', '"""To be"'), lines[3].replace('5 feet 11"', '"5 feet 11"""')
+    examples = preview(save("data.tsv", "\n".join(lines)))
+    assert [row[1] in example.replace("«", "") for row, example in zip(rows, examples, strict=True)] == [True] * 4
+
+
+@pytest.mark.parametrize("number", ["1.10", "1e3", "-0.50", "12345678901234567890.1", "100"])
+def test_a_number_is_learned_as_it_was_written(preview, save, number):
+    turns = f'[{{"role": "user", "content": "Q"}}, {{"role": "assistant", "content": {number}}}]'
+    lines = f'{{"question": "Q", "answer": {number}}} {{"messages": {turns}}} {json.dumps({"messages": turns})}'
+    assert preview(save("data.jsonl", lines)) == [f"u:Q$\na:«{number}$»"] * 3
+
+
 def test_a_record_past_the_limit_is_refused(preview, save, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 10)
+    monkeypatch.setattr(readers, "BLOCK_CHARACTERS", 10)
     monkeypatch.setattr(files, "MAX_RECORD_CHARACTERS", 50)
     with pytest.raises(UserError, match="line 1: This record has over 50 characters"):
         preview(save("data.json", json.dumps({"data": 10 * RECORDS})))
@@ -166,30 +186,6 @@ def test_a_test_file_beside_unnamed_ones_is_asked_about(save, capsys):
     train = chats.rename(chats.with_name("train.jsonl"))
     assert sources.training_files(folder, [chats]) == ([train], [chats])
     assert "Using train, and leaving out test" in capsys.readouterr().out
-
-
-def test_a_hub_name_gives_its_splits(llama, preview, save, tmp_path, monkeypatch):
-    """A local repository, loaded by `datasets` itself, stands in for the Hub's."""
-    save("train.parquet", as_parquet(RECORDS))
-    repository, load_dataset, asked = save("test.parquet", as_parquet(RECORDS[:1])).parent, datasets.load_dataset, []
-
-    def stand_in(name, subset):
-        asked.append(subset)
-        if name != "someone/qa":
-            raise ConnectionError("No such data set.")
-        return load_dataset(str(repository), cache_dir=str(tmp_path / "downloads"))
-
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(datasets, "load_dataset", stand_in)
-    assert preview("someone/qa") == EXPECTED
-    assert preview("someone/qa:main:test") == EXPECTED[:1]
-    assert asked == [None, "main"]
-    corpus = LanguageTask(load_config("finetune_llama", pretrained=llama.write(), dataset="someone/qa")).corpus
-    assert (len(corpus.train.examples), len(corpus.validation.examples)) == (3, 1)
-    with pytest.raises(UserError, match=r"no split 'tset'\. Did you mean test"):
-        preview("someone/qa:tset")
-    with pytest.raises(UserError, match=r"(?s)didn't supply.*No such data set"):
-        preview("someone/other")
 
 
 @pytest.mark.parametrize("name", ["absent.txt", "absent/chats.jsonl", "absent/*"])

@@ -1,4 +1,5 @@
 import json
+import shutil
 from unittest import mock
 
 import huggingface_hub.constants
@@ -158,6 +159,35 @@ def test_a_name_is_found_in_the_hubs_cache_when_offline(gpt2, tmp_path, monkeypa
         Pretrained("someone/other")
 
 
+def test_shards_of_any_name_and_named_templates_are_downloaded_and_exported(llama, tmp_path, monkeypatch):
+    llama.write()
+    (llama.folder / "model.safetensors").rename(llama.folder / "weights[1].safetensors")
+    index = {"weight_map": dict.fromkeys(llama.tensors, "weights[1].safetensors")}
+    (llama.folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    (llama.folder / "consolidated.safetensors").write_text("Another program's copy.")
+    (llama.folder / "chat_template.jinja").write_text("default")
+    (named := llama.folder / "additional_chat_templates/tool_use.jinja").parent.mkdir()
+    named.write_text("{{ tools[0].name }}")
+
+    def download(name, allow_patterns):
+        names = [path.relative_to(llama.folder).as_posix() for path in llama.folder.rglob("*.*")]
+        for each in huggingface_hub.utils.filter_repo_objects(names, allow_patterns=allow_patterns):
+            (tmp_path / "hub" / each).parent.mkdir(exist_ok=True)
+            shutil.copy(llama.folder / each, tmp_path / "hub" / each)
+        return tmp_path / "hub"
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    pretrained = Pretrained("someone/tiny")
+    assert not (tmp_path / "hub/consolidated.safetensors").exists()
+    abstract = nnx.state(nnx.eval_shape(lambda: pretrained.architecture.build(rngs=nnx.Rngs(0))))
+    pretrained.export(pretrained.weights.load(abstract), tmp_path / "out")
+    exported = Pretrained(str(tmp_path / "out")).tokenizer.transformers
+    assert exported.apply_chat_template([{"role": "user"}], tools=[{"name": "f"}], tokenize=False) == "f"
+    digests = pretrained.digests()
+    named.write_text("{{ tools }}")
+    assert Pretrained("someone/tiny").digests() != digests
+
+
 def test_a_wrong_path_is_not_taken_for_a_name(gpt2):
     with pytest.raises(UserError, match="does not exist"):
         Pretrained(str(gpt2.folder))
@@ -168,7 +198,7 @@ def test_a_wrong_path_is_not_taken_for_a_name(gpt2):
 @pytest.mark.parametrize("older_files", [False, True])
 @pytest.mark.parametrize("piece_length", [7, 1000])
 def test_text_is_tokenized_by_its_merges_whatever_the_pieces(gpt2, older_files, piece_length, monkeypatch):
-    monkeypatch.setattr(text_module, "BLOCK_CHARACTERS", piece_length)
+    monkeypatch.setattr(text_module, "PIECE_CHARACTERS", piece_length)
     gpt2.write()
     if older_files:
         model = json.loads((gpt2.folder / "tokenizer.json").read_text())["model"]

@@ -1,6 +1,7 @@
 """Each form of record, as `--preview` shows it."""
 
 import json
+import re
 
 import pytest
 
@@ -14,6 +15,7 @@ def turn(role, content, **fields):
 Q, A = turn("user", "Q"), turn("assistant", "A")
 CHAT = "u:Q$\na:«A$»"
 ALPACA = {"instruction": "Q", "input": "", "output": "A"}
+DEEP = 600 * "[" + 600 * "]"
 
 
 @pytest.mark.parametrize(
@@ -33,7 +35,14 @@ ALPACA = {"instruction": "Q", "input": "", "output": "A"}
         ({"system": "S", "messages": [Q, A]}, f"s:S$\n{CHAT}"),
         ({"system": "S", "messages": [turn("system", "T"), Q, A]}, f"s:S\n\nT$\n{CHAT}"),
         ({"messages": [turn("developer", "S"), Q, A]}, f"s:S$\n{CHAT}"),
-        ({"messages": [Q, A | {"train": False}, Q, A]}, f"u:Q$\na:A$\n{CHAT}"),
+        *(
+            ({"messages": [Q, A | {flag: value}, Q, A | {flag: not value}]}, f"u:Q$\na:A$\n{CHAT}")
+            for flag, value in {"train": False, "loss": False, "loss_mask": 0, "masked": True}.items()
+        ),
+        ({"messages": [Q | {"masked": True, "images": []}, A], "label": True}, CHAT),
+        ({"messages": [Q, turn("assistant", "", weight=0), Q, A]}, f"u:Q$\na:$\n{CHAT}"),
+        (ALPACA | {"output": [{"type": "text", "text": "A"}]}, CHAT),
+        ({"text": "ab", "label": 0}, "a«b$»"),
         ({"messages": [Q, A | {"weight": 0}, Q, A, Q]}, f"u:Q$\na:A$\n{CHAT}"),
     ],
 )
@@ -49,6 +58,16 @@ def test_fields_can_be_named_but_a_reply_keeps_its_question(preview, capsys):
     assert preview([record], text_field="a", prompt_field="q") == [CHAT]
     assert preview([ALPACA], text_field="output") == [CHAT]
     assert preview([{"prompt": [Q], "chosen": [A], "rejected": [A]}], text_field="chosen") == [CHAT]
+
+
+def test_a_label_is_a_class_once_the_field_to_learn_is_named(preview):
+    assert preview([{"text": "ab", "label": False}], text_field="text") == ["a«b$»"]
+    assert preview([ALPACA | {"label": 0}], text_field="output") == [CHAT]
+
+
+def test_unknown_fields_of_a_turn_are_listed(preview, capsys):
+    assert preview([{"messages": [Q | {"language": "en"}, A | {"toxic": False, "train": True}]}]) == [CHAT]
+    assert re.search("fields of turns .*: language, toxic.$", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("text", ["hi", "<s>hi", "hi<|endoftext|>", "<s>hi<|endoftext|>"])
@@ -72,6 +91,29 @@ def test_a_document_has_one_start_and_one_end_token(llama, preview, text):
         ({"instruction": "Q", "text": "A"}, "'instruction', which the text lacks"),
         ({"messages": [Q, A, Q], "response": "B"}, "'response', which would be lost"),
         ({"prompt": "Q", "completion": "A", "label": False}, "should not be learned"),
+        ({"messages": [Q, A], "label": False}, "should not be learned"),
+        ({"messages": [Q, A], "kto_tag": "False"}, "should not be learned"),
+        ({"text": "A", "label": False}, "should not be learned"),
+        (ALPACA | {"label": 0}, "should not be learned.*text_field"),
+        (ALPACA | {"loss": False}, "should not be learned"),
+        ({"messages": [Q, A], "loss_mask": [0, 0]}, "should not be learned"),
+        ({"messages": [Q, A | {"mask": 1}]}, "'mask', which may say what is to be learned"),
+        ({"messages": [Q, A | {"calculate_loss": "false"}]}, "may say what is to be learned"),
+        ({"messages": [Q, A | {"loss_mask": [0, 1]}]}, "must be 1 or true"),
+        ({"messages": [Q | {"masked": False}, A]}, "only the assistant's"),
+        ({"messages": [Q, turn("assistant", [{"text": "A", "loss": False}])]}, "part of a message is marked"),
+        ({"messages": [Q | {"images": ["cat.png"]}, A]}, "read only text"),
+        ({"messages": [turn("user", [{"text": "Q", "image_url": "cat.png"}]), A]}, "read only text"),
+        ({"prompt": "Q", "completion": "A", "audio": "a.wav"}, "read only text"),
+        *(
+            ({"messages": [Q, turn("assistant", empty), Q, A]}, "teach the model to say nothing")
+            for empty in ("", " \n", [], [{"type": "text", "text": ""}], "<think>hm</think>\n")
+        ),
+        ({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": ""}]}, "say nothing"),
+        ({"prompt": [Q], "completion": [turn("assistant", "", reasoning_content="hm")]}, "say nothing"),
+        (ALPACA | {"history": [["q", ""]]}, "say nothing"),
+        ({"messages": [Q, A | {"notes": json.loads(DEEP)}]}, "nested over 64 levels"),
+        ({"messages": [Q, A], "tools": DEEP}, "nested over 64 levels"),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "one half of a request"),
         ({"question": "Q", "choices": ["A", "B"], "answer": 1}, "'choices', which would be lost"),
         (ALPACA | {"question": "Why?"}, "'question', which would be lost"),

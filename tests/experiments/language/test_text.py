@@ -8,12 +8,13 @@ import pytest
 
 from scaled_training.experiments.errors import UserError
 from scaled_training.experiments.tasks.language.data import text
+from scaled_training.experiments.tasks.readers import files
 
 TEXT = "Act I\n\n  Café, naïve — “so”.\n"
 
 
 def load_text(path, encoding="utf-8"):
-    return "".join(map(text.normalized, text.read_blocks(Path(path), encoding)))
+    return "".join(map(text.normalized, files.read_blocks(Path(path), encoding)))
 
 
 @pytest.fixture
@@ -70,7 +71,8 @@ def test_what_is_not_text_is_refused_by_name(saved, content, message):
 
 @pytest.mark.parametrize("whole", ["some words\nand more " * 20, "無空格\n" * 50, "x" * 200])
 def test_a_long_text_comes_in_short_pieces_that_lose_nothing(saved, monkeypatch, whole):
-    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 10)
-    pieces = list(text.whole_words(text.read_blocks(Path(saved(whole.encode())), "utf-8")))
+    monkeypatch.setattr(files, "BLOCK_CHARACTERS", 10)
+    monkeypatch.setattr(text, "PIECE_CHARACTERS", 10)
+    pieces = list(text.whole_words(files.read_blocks(Path(saved(whole.encode())), "utf-8")))
     assert "".join(pieces) == whole
     assert max(map(len, pieces)) <= 40

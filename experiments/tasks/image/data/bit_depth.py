@@ -7,7 +7,9 @@ from contextlib import AbstractContextManager
 import numpy as np
 from PIL import ImageFile, ImageOps
 
-DEPTHS = (8, 10, 12, 14, 16)
+from ....errors import UserError
+
+_LEAST_OF_16_BITS = 2**14
 
 # Pillow decodes only the high byte of a colour value. Told the other byte order, it decodes the low one.
 _OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
@@ -35,15 +37,17 @@ def deep_values(open_image: Opener) -> tuple[np.ndarray, np.ndarray | None]:
     return values, high[..., 3] if high.shape[2] == 4 else None
 
 
-def least_depth(largest: int, trained: int) -> int:
-    """The depth that a model was `trained` with, unless values reach far beyond it: else the least that holds them."""
-    if trained and largest < 2 ** (trained + 1):
-        return trained
-    return next((depth for depth in DEPTHS if largest < 2**depth), DEPTHS[-1])
-
-
-def to_bytes(values: np.ndarray, depth: int) -> np.ndarray:
-    return np.minimum(values >> (depth - 8), 255).astype(np.uint8)
+def to_bytes(values: np.ndarray, depth: int, source: object) -> np.ndarray:
+    """A `depth` of 0 stands for all 16 bits, in a picture that is bright enough to show that it uses them."""
+    largest = int(values.max())
+    if not depth and largest < _LEAST_OF_16_BITS:
+        raise UserError(
+            f"{source} is a 16-bit file whose values reach only {largest:,}. Is it dark, or does its camera use fewer "
+            "bits? Say how many the files use, such as --config.bit_depth=12 or --config.bit_depth=16."
+        )
+    if largest >= 2 ** (depth or 16):
+        raise UserError(f"{source} has the value {largest:,}, which {depth} bits can't hold. Raise bit_depth.")
+    return (values >> ((depth or 16) - 8)).astype(np.uint8)
 
 
 def _packing(image: ImageFile.ImageFile) -> str:

@@ -9,8 +9,9 @@ import numpy as np
 
 from ....errors import UserError
 from ...readers.listing import subfolders, walk, warn_of_skipped
-from .image_files import bit_depth_of, common_shape, is_image, read_images
-from .images import TEST_NAMES, Options, Split, names_split
+from ...readers.splits import split_of
+from .image_files import common_shape, is_image, read_images
+from .images import Options, Split
 
 Classes = dict[str, list[Path]]
 
@@ -25,8 +26,6 @@ def has_class_folders(root: Path) -> bool:
 
 
 def read_class_folders(root: Path, split: str, options: Options) -> Split:
-    if not isinstance(options.image_size, int) or options.image_size < 0:
-        raise UserError(f"image_size is {options.image_size!r}. Set it to the side of a square, in pixels.")
     inner = _unwrapped(root)
     train, test = _split_folders(inner)
     if split == "train" and test and not train:
@@ -55,9 +54,7 @@ def read_class_folders(root: Path, split: str, options: Options) -> Split:
         raise UserError(f"{folder} has one image in each class, which leaves none to test on. Add more.")
     labels = np.repeat(np.arange(len(names), dtype=np.int32), [len(classes.get(name, ())) for name in names])
     shape = options.image_shape or common_shape(paths, options.image_size)
-    is_known = split == "test" and options.validation_fraction < 1  # The training split has looked at both.
-    depth = options.bit_depth if is_known else bit_depth_of(used, options.bit_depth)
-    return Split(read_images(paths, shape, depth, folder), labels, source, source, names, depth)
+    return Split(read_images(paths, shape, options.bit_depth, folder), labels, source, source, names)
 
 
 def _image_folders(folder: Path) -> list[Path]:
@@ -71,13 +68,13 @@ def _unwrapped(folder: Path) -> Path:
 
 
 def _is_a_split(folder: Path) -> bool:
-    return any(names_split(folder.name, split) for split in ("train", *TEST_NAMES))
+    return split_of(folder.name) is not None
 
 
 def _split_folders(root: Path) -> tuple[Path | None, Path | None]:
     """The folders of classes to train and to test on. A folder without subfolders is a class, whatever its name."""
     train = _split_folder(root, "train")
-    test = next(filter(None, (_split_folder(root, name) for name in TEST_NAMES)), None)
+    test = _split_folder(root, "test") or _split_folder(root, "validation")
     others = [path for path in _image_folders(root) if not _is_a_split(path)]
     if others and (train is None) != (test is None):
         lone = train or test
@@ -90,7 +87,7 @@ def _split_folders(root: Path) -> tuple[Path | None, Path | None]:
 
 
 def _split_folder(root: Path, split: str) -> Path | None:
-    found = [path for path in subfolders(root) if names_split(path.name, split) and _image_folders(path)]
+    found = [path for path in subfolders(root) if split_of(path.name) == split and _image_folders(path)]
     if len(found) > 1:
         raise UserError(f"{root} has both {found[0].name} and {found[1].name}. Keep one folder for each split.")
     return found[0] if found else None

@@ -2,7 +2,6 @@
 
 import collections
 import csv
-import io
 import itertools
 import math
 import re
@@ -10,21 +9,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from charset_normalizer.utils import identify_sig_or_bom
 
 from ....errors import UserError
-from .images import Options, Split, check_size, compact, opened
+from ...readers.csv_rows import DELIMITERS, Row, dialect_of, read_lines, read_rows
+from .images import Options, Split, check_size, compact
 
-MAX_LINE_CHARACTERS = 2**24
 _MAX_LINES_BEFORE_DATA = 20
 _CHUNK_VALUES = 2**17
-_DELIMITERS = ";|\t, "  # By preference: a comma may be a decimal mark, and a space may be padding.
+_PADDING = " \t\n\xa0\ufeff"
 _LABEL_NAMES = {"label", "labels", "class", "target", "digit", "y"}
-_INDEX_NAME = re.compile(r"|unnamed: 0|index|(?!label|class|target|digit|categ).*id")
 _MAYBE_THOUSANDS = re.compile(r"\W*[1-9][0-9]{0,2}([.,])[0-9]{3}\W*")
 _ASK = "Which column holds the labels? Give its name or number: --config.label_column=COLUMN"
-
-Row = tuple[int, list[str]]  # A line's number, and its cells.
 
 
 class _Numbers(dict[str, float]):
@@ -32,99 +27,68 @@ class _Numbers(dict[str, float]):
 
     def __missing__(self, cell: str) -> float:
         try:
-            self[cell] = float(cell.strip().strip("\"'").replace(",", ".").replace("\u2212", "-").replace("_", "?"))
+            self[cell] = float(_bare(cell).replace(",", ".").replace("\u2212", "-").replace("_", "?"))
         except ValueError:
             self[cell] = math.nan
         return self[cell]
 
 
 def read_csv(path: Path, split: str, options: Options) -> Split:
-    images, labels, columns, has_decimals = [], [], list[int](), False
-    with opened(path) as file:
-        encoding = identify_sig_or_bom(file.peek(4)[:4])[0] or "utf-8"  # type: ignore[attr-defined]
-        with io.TextIOWrapper(file, encoding, errors="replace") as text:
-            delimiter, header, rows = _table(_lines(text, path), path)
-            while chunk := list(itertools.islice(rows, max(8, _CHUNK_VALUES // len(header)))):
-                numbers, values = _Numbers(), np.full((len(chunk), len(header)), math.nan)
-                for row, (_, cells) in zip(values, chunk, strict=True):
-                    row[: len(cells)] = np.fromiter(map(numbers.__getitem__, cells), float, min(len(cells), len(row)))
-                columns = columns or _columns(header, values, str(options.label_column), path)
-                values = values.take(columns, axis=1)
-                _check_rows(chunk, values, columns, len(header), path)
-                has_decimals = has_decimals or _has_decimals(chunk, values, columns, delimiter, path)
-                labels += values[:, 0].tolist()
-                images.append(compact(values[:, 1:]))
-                check_size((len(labels), len(header)), max(part.itemsize for part in images), path)
-    is_named = options.label_column or header[columns[0]] in _LABEL_NAMES
-    if split == "train" and not is_named and len(set(labels)) == len(labels) > 10:
-        raise UserError(f"{path}: no two rows share a label in column {columns[0] + 1}. {_ASK}")
+    delimiter, header, rows = _table(path)
+    columns, is_set_apart = _columns(header, str(options.label_column), path)
+    images, labels, has_decimals = [], [], False
+    while chunk := list(itertools.islice(rows, max(8, _CHUNK_VALUES // len(header)))):
+        values = _values(chunk, columns, len(header), path)
+        has_decimals = has_decimals or _has_decimals(chunk, values, columns, delimiter, path)
+        labels += values[:, 0].tolist()
+        images.append(compact(values[:, 1:]))
+        check_size((len(labels), len(header)), max(part.itemsize for part in images), path)
     pixels = np.concatenate(images)
     if len(pixels) > 3 and pixels[-1].any() and np.allclose(pixels[:-1].sum(axis=0, dtype=float), pixels[-1], 1e-4):
         raise UserError(f"{path}: the last row is the total of the others, and not an image. Remove it.")
-    is_first_by_default = (
-        not is_named and columns[0] < min(columns[1:], default=0) and not _is_numbered(header, columns)
-    )
-    if is_first_by_default and _ends_in_labels(np.array(labels), pixels):
-        raise UserError(
-            f"{path}: the last column, {columns[-1] + 1}, looks more like labels than column {columns[0] + 1}. {_ASK}"
-        )
+    is_named = options.label_column or header[columns[0]] in _LABEL_NAMES
+    if split == "train" and not is_named and len(set(labels)) == len(labels) > 10:
+        raise UserError(f"{path}: no two rows share a label in column {columns[0] + 1}. {_ASK}")
+    if not is_set_apart and _may_be_labels(pixels[:, -1], labels):
+        raise UserError(f"{path} doesn't say if its labels are in column 1 or in column {len(header)}. {_ASK}")
     return Split.of(pixels, np.array(labels), path, path)
 
 
-def _is_numbered(header: Sequence[str], columns: Sequence[int]) -> bool:
-    """Whether the header numbers the pixels, and so sets the label apart from them."""
-    label, *pixels = (re.sub("[0-9]+", "#", header[column]) for column in columns)
-    return len(set(pixels)) == 1 and label != pixels[0]
+def _may_be_labels(last: np.ndarray, first: Sequence[float]) -> bool:
+    """Labels usually come first. That is certain only if the last column is no labels, as a blank corner is not."""
+    is_blank = set(last.tolist()) in ({0}, {255}) and len(set(first)) > 1
+    return not is_blank and np.array_equal(last, np.abs(np.floor(last)))
 
 
-def _ends_in_labels(first: np.ndarray, others: np.ndarray) -> bool:
-    """A column of pixels is distributed much like its neighbour, and a column of labels is not."""
-    if others.shape[1] < 2:
-        return False
-    last = others[:, -1]
-    could_be_labels = 1 < len(np.unique(last)) < len(last) and np.array_equal(last, np.floor(last))
-    return could_be_labels and _distance(last, others[:, -2]) > _distance(first, others[:, 0])
-
-
-def _distance(column: np.ndarray, other: np.ndarray) -> int:
-    """Kolmogorov and Smirnov's, in rows: the most by which their counts of values up to some limit differ."""
-    limits = np.union1d(column, other)
-    below, others_below = (np.searchsorted(np.sort(values), limits, side="right") for values in (column, other))
-    return int(np.abs(below - others_below).max())
-
-
-def _lines(text: io.TextIOWrapper, path: Path) -> Iterator[tuple[int, str]]:
-    """The lines with something on them, without the empty cells that spreadsheets add on the right."""
-    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), start=1):
-        if len(line) == MAX_LINE_CHARACTERS:
-            raise UserError(f"{path}, line {number}: over {MAX_LINE_CHARACTERS:,} characters. Put one image on a line.")
-        line = line.replace("\xa0", " ").lstrip("\ufeff ").rstrip(_DELIMITERS + "\n\x1a")
-        if line.strip(_DELIMITERS + '"'):
-            yield number, line
-
-
-def _table(lines: Iterator[tuple[int, str]], path: Path) -> tuple[str, list[str], Iterator[Row]]:
-    """The delimiter, the names of the columns (empty without a header) and the images, from below any titles."""
-    sniffer, above = csv.Sniffer(), list[str]()
-    sniffer.preferred = list(_DELIMITERS)
-    for number, line in itertools.islice(lines, _MAX_LINES_BEFORE_DATA):
-        sample = ",".join(part.strip() for part in re.sub("[\"']", "", line).split(",")) + " "
-        delimiter = sniffer.sniff(sample, _DELIMITERS).delimiter
-        if _is_image(cells := _cells(line, delimiter), delimiter, f"{path}, line {number}"):
+def _table(path: Path) -> tuple[str, list[str], Iterator[Row]]:
+    """The delimiter, the names of the columns (each `?` without a header) and the images, from below any titles."""
+    lines = ((number, line) for number, line in enumerate(read_lines(path, None), 1) if line.strip())
+    for start, line in itertools.islice(lines, _MAX_LINES_BEFORE_DATA):
+        dialect = dialect_of(line.strip(DELIMITERS + _PADDING), f"{DELIMITERS} ")
+        first = _trimmed(next(csv.reader([line], **dialect)))
+        if first and _is_image(first, dialect["delimiter"], f"{path}, line {start}"):
             break
-        above.append(line)
     else:
         raise UserError(f"{path} does not start with images. Each row must be a label and then the pixels, as numbers.")
-    # A title is one cell, unless spaces separate them.
-    widths = range(len(cells), len(cells) + 1 if delimiter == " " else MAX_LINE_CHARACTERS)
-    header = next((text for text in reversed(above) if len(_cells(text, delimiter)) in widths), None)
-    names = [name.strip().strip("\"' ").lower().lstrip("# ") for name in _cells(header or "", delimiter)]
-    rows = ((n, _cells(text, delimiter)) for n, text in itertools.chain([(number, line)], lines) if text != header)
-    return delimiter, names or ["?"] * len(cells), rows
+    rows = ((number, _trimmed(cells)) for number, cells in read_rows(path, None, dialect))
+    header: list[str] = []
+    while (row := next(rows))[0] < start:
+        # A title is one cell, unless spaces separate them.
+        if len(row[1]) == len(first) or (len(row[1]) > len(first) and dialect["delimiter"] != " "):
+            header = row[1]
+    names = [_bare(name).lower().lstrip("# ") for name in header] or ["?"] * len(first)
+    return dialect["delimiter"], names, (each for each in itertools.chain([row], rows) if each[1] != header)
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+def _bare(cell: str) -> str:
+    return cell.strip(f"{_PADDING}\"'")
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    """Without the empty cells that spreadsheets add on the right."""
+    while cells and not cells[-1].strip():
+        cells.pop()
+    return cells
 
 
 def _is_image(cells: Sequence[str], delimiter: str, place: str) -> bool:
@@ -147,48 +111,43 @@ def _is_image(cells: Sequence[str], delimiter: str, place: str) -> bool:
     return False
 
 
-def _columns(names: Sequence[str], values: np.ndarray, wanted: str, path: Path) -> list[int]:
-    """The label's column, then the pixels' in order. Numbered names, such as pixel7 or 1x8, mark and place pixels.
+def _columns(names: Sequence[str], wanted: str, path: Path) -> tuple[list[int], bool]:
+    """The label's column and then the pixels', and whether the header or `wanted` sets the label apart.
 
-    Without them, every column is a pixel but for the label and the row numbers that pandas and R write in front.
+    Numbered names, such as pixel7 or 1x8, mark and place pixels. The row numbers of pandas and R have no name.
     """
     patterns = [re.sub("[0-9]+", "#", name) for name in names]
     commonest = collections.Counter(patterns).most_common(1)[0][0]
     pixels = [column for column, pattern in enumerate(patterns) if pattern == commonest and "#" in pattern]
-    pixels = pixels if len(pixels) < len(names) and _is_square(len(pixels)) else []
-    others = sorted(set(range(len(names))) - set(pixels))
+    pixels = pixels if 1 < len(pixels) < len(names) and math.isqrt(len(pixels)) ** 2 == len(pixels) else []
+    pixels.sort(key=lambda column: [int(number) for number in re.findall("[0-9]{1,9}", names[column])])
+    others = sorted({column for column, name in enumerate(names) if name or str(column + 1) == wanted} - set(pixels))
     found = [column for column in others if names[column] in ({wanted.strip().lower()} if wanted else _LABEL_NAMES)]
     found = found or [column for column in others if str(column + 1) == wanted]
-    if not pixels and found != [0] and _INDEX_NAME.fullmatch(names[0]) and _is_square(len(names) - 2):
-        others.remove(0)
+    is_set_apart = bool(found or pixels)
     if not found and not wanted:
-        found = [column for column in others if not _INDEX_NAME.fullmatch(names[column])] if pixels else []
-        found = found or others[:1]
-        for fits in (lambda x: np.mean(x == np.floor(x)) > 0.5, lambda x: len(set(x)) < len(x)):  # Whole; repeated.
-            found = [column for column in found if len(found) == 1 or fits(values[:, column])]
-        found = found if len(found) == 1 else []
-    if not found:
-        listed = ", ".join(f"{column + 1} ({names[column]})" for column in others[:6])
-        raise UserError(f"{path} has {f'no column {wanted}, but ' * bool(wanted)}the columns {listed}. {_ASK}")
-    pixels.sort(key=lambda column: [int(number) for number in re.findall("[0-9]{1,9}", names[column])])
-    return [found[0], *(pixels or (column for column in others if column != found[0]))]
+        found = others if pixels else others[:1]
+    if len(found) != 1:
+        listed = ", ".join(f"{column + 1} ({names[column]})" for column in (found or others)[:6])
+        lacking = f"no column {wanted}, but " if wanted and not found else ""
+        raise UserError(f"{path} has {lacking}the columns {listed}. {_ASK}")
+    return [found[0], *(pixels or (column for column in others if column != found[0]))], is_set_apart
 
 
-def _is_square(count: int) -> bool:
-    return count > 1 and math.isqrt(count) ** 2 == count
-
-
-def _check_rows(rows: Sequence[Row], values: np.ndarray, columns: Sequence[int], width: int, path: Path) -> None:
-    for (number, cells), finite, last in zip(rows, np.isfinite(values), itertools.repeat(max(columns)), strict=False):
+def _values(rows: Sequence[Row], columns: Sequence[int], width: int, path: Path) -> np.ndarray:
+    numbers, values, last = _Numbers(), np.empty((len(rows), len(columns))), max(columns)
+    for row, (number, cells) in zip(values, rows, strict=True):
         if not last < len(cells) <= width:
             raise UserError(
                 f"{path}, line {number}: its width is {len(cells)}, not {width} values. The file is truncated, "
                 "a row ends in empty cells, or one of those rows is not an image: mend or remove it."
             )
-        if not finite.all():
-            column = columns[finite.argmin()]
+        row[:] = np.fromiter(map(numbers.__getitem__, map(cells.__getitem__, columns)), float, len(columns))
+        if not np.isfinite(row).all():
+            column = columns[int(np.isfinite(row).argmin())]
             cell = repr(cells[column][:30]) if cells[column].strip() else "an empty cell"
             raise UserError(f"{path}, line {number}, column {column + 1}: {cell} is not a number. Mend that row.")
+    return values
 
 
 def _has_decimals(rows: Sequence[Row], values: np.ndarray, columns: Sequence[int], delimiter: str, path: Path) -> bool:

@@ -1,5 +1,6 @@
 """The IDX format of MNIST: two zero bytes, a type code, a rank, big-endian sizes, then the values."""
 
+import gzip
 import re
 import struct
 from collections.abc import Mapping, Sequence
@@ -8,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from ....errors import UserError
-from .images import Options, Split, check_size, is_gzipped, opened
+from ...readers.files import opened
+from .images import Options, Split, check_size
 
 NAME = re.compile(r"(train|t10k|test)[-_.](images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?$", re.IGNORECASE)
 
@@ -53,7 +55,7 @@ def read_idx(path: Path) -> np.ndarray:
             f"{path} is truncated: it holds less than the {shape[0]:,} examples ({size:,} bytes) of its header. "
             "Download or copy it again."
         )
-        if size > path.stat().st_size * (_BEST_GZIP_RATIO if is_gzipped(path) else 1):
+        if size > path.stat().st_size * (_BEST_GZIP_RATIO if isinstance(file, gzip.GzipFile) else 1):
             raise truncated
         values = np.empty(size, np.uint8)
         for start in range(0, size, _CHUNK_BYTES):

@@ -10,27 +10,12 @@ import numpy as np
 from PIL import Image, ImageFile, ImageOps
 
 from ....errors import UserError
-from ....processes import say
 from ...readers.listing import is_clutter
-from .bit_depth import deep_values, is_deep, least_depth, to_bytes
+from .bit_depth import deep_values, is_deep, to_bytes
 from .images import check_size
 
 _FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
-_SUFFIXES = {
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".jfif",
-    ".jpeg",
-    ".jpg",
-    ".pbm",
-    ".pgm",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
-}
+_SUFFIXES = {*(f".{name.lower()}" for name in _FORMATS), ".jfif", ".jpg", ".pbm", ".pgm", ".tif"}
 _ORIENTATION = 0x0112  # In EXIF.
 _SIZE_OF_MIXED = 32
 
@@ -53,24 +38,6 @@ def common_shape(paths: Sequence[Path], size: int) -> tuple[int, int, int]:
     return height, width, 1 if grey else 3
 
 
-def bit_depth_of(paths: Sequence[Path], trained: int) -> int:
-    """One depth for all the 16-bit files among these, so that a dark picture stays darker than a bright one."""
-
-    def largest(path: Path) -> int | None:
-        return int(_deep_values(path)[0].max()) if _is_deep(path) else None
-
-    peaks = {path: peak for path in paths if (peak := largest(path)) is not None}
-    if not peaks:
-        return trained
-    depth = least_depth(max(peaks.values()), trained)
-    dark = [path for path, peak in peaks.items() if 0 < peak < 2 ** (depth - 4)]
-    say(
-        f"The 16-bit images are read as values from 0 to {2**depth - 1:,}."
-        + (f" That leaves {len(dark):,} of them nearly black, such as {dark[0]}." if dark else "")
-    )
-    return depth
-
-
 def read_images(paths: Sequence[Path], shape: Sequence[int], bit_depth: int, source: object) -> np.ndarray:
     if shape[2] not in (1, 3):
         raise UserError(f"The model takes {shape[2]} channels, and image files are read with 1 or 3. Use an .npz file.")
@@ -89,9 +56,11 @@ def _read_image(path: Path, bit_depth: int, height: int, width: int, channels: i
     with _opened(path) as file:
         file.verify()  # Decoding skips a PNG's checksums.
     with _opened(path) as file:
+        if file.mode == "F" or (file.mode == "I" and file.format == "TIFF"):
+            raise UserError(f"{path} has signed or 32-bit pixels, of no fixed range. Save it with 8 or 16 bits.")
         if is_deep(file):
-            values, opacity = _deep_values(path)
-            image = Image.fromarray(to_bytes(values, bit_depth))
+            values, opacity = deep_values(lambda: _opened(path))
+            image = Image.fromarray(to_bytes(values, bit_depth, path))
             if opacity is not None:
                 image.putalpha(Image.fromarray(opacity))
         else:
@@ -101,17 +70,6 @@ def _read_image(path: Path, bit_depth: int, height: int, width: int, channels: i
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         image = image.convert("L" if channels == 1 else "RGB")
         return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
-
-
-def _is_deep(path: Path) -> bool:
-    with _opened(path) as file:
-        if file.mode == "F" or (file.mode == "I" and file.format == "TIFF"):
-            raise UserError(f"{path} has signed or 32-bit pixels, of no fixed range. Save it with 8 or 16 bits.")
-        return is_deep(file)
-
-
-def _deep_values(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
-    return deep_values(lambda: _opened(path))
 
 
 @contextlib.contextmanager

@@ -1,16 +1,9 @@
 """An image data set in memory, and the checks that hold whatever it was read from."""
 
-import contextlib
-import csv
 import dataclasses
-import gzip
 import hashlib
 import math
-import re
-import zlib
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import IO, cast
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -18,7 +11,6 @@ from ....errors import UserError
 
 MAX_BYTES = 8 * 2**30  # Of one array, once it is decompressed.
 MAX_CLASSES = 100_000
-TEST_NAMES = ("test", "val", "eval", "dev")  # Of these splits, the first that the data has is its test set.
 _LARGEST_NORMALIZED_PIXEL = 10
 
 
@@ -29,9 +21,9 @@ class Options:
     label_column: str | int = ""
     image_size: int = 0
     validation_fraction: float = 0.1
+    bit_depth: int = 0
     image_shape: tuple[int, ...] = ()
     class_names: tuple[str, ...] = ()
-    bit_depth: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +35,6 @@ class Split:
     images_source: str
     labels_source: str
     class_names: tuple[str, ...] = ()  # Of image files alone.
-    bit_depth: int = 0  # The bits that its 16-bit image files use, if it has any.
 
     @classmethod
     def of(cls, images: np.ndarray, labels: np.ndarray, images_source: object, labels_source: object) -> "Split":
@@ -80,8 +71,7 @@ class ImageData:
             )
         if train.labels.min() == train.labels.max():
             raise UserError(
-                f"Every label in {train.labels_source} is {train.labels[0]}. At least two classes are needed; "
-                "in a CSV file, the label is the first column unless the header or label_column says otherwise."
+                f"Every label in {train.labels_source} is {train.labels[0]}. At least two classes are needed."
             )
         if test.labels.max() >= self.num_classes:
             raise UserError(
@@ -117,12 +107,6 @@ def on_one_scale(largest: float, other: float) -> bool:
     return max(largest, other) <= 20 * min(largest, other)
 
 
-def names_split(name: str, split: str) -> bool:
-    """Whether `train` or one of `TEST_NAMES` is a word of a name such as mnist_train.csv, TrainingSet or validation."""
-    words = re.sub("(?<=[a-zA-Z])(?=T[re]|Val|Eval|Set|Data)", " ", name).lower()
-    return bool(re.search(rf"(?<![a-z]){split}(ing|set|data|id|idation|uation|elopment)?(?![a-z])", words))
-
-
 def check_size(
     shape: Sequence[int],
     itemsize: int,
@@ -139,26 +123,6 @@ def check_size(
     if min(shape, default=1) < 1:
         raise UserError(f"{source} holds no examples. Save it again.")
     return size
-
-
-def is_gzipped(path: Path) -> bool:
-    """By the contents, since browsers unpack files and keep the name."""
-    with path.open("rb") as file:
-        return file.read(2) == b"\x1f\x8b"
-
-
-@contextlib.contextmanager
-def opened(path: Path) -> Iterator[IO[bytes]]:
-    """A file's bytes, gzipped or not. A failure to read them becomes a message."""
-    try:
-        with gzip.open(path) if is_gzipped(path) else path.open("rb") as file:
-            yield cast(IO[bytes], file)
-    except EOFError as error:
-        raise UserError(f"{path} is truncated: its gzip stream ends early. Download or copy it again.") from error
-    except (gzip.BadGzipFile, zlib.error, csv.Error) as error:
-        raise UserError(f"{path} is damaged ({error}). Download or copy it again.") from error
-    except OSError as error:
-        raise UserError(f"Can't read {path}: {error.strerror}.") from error
 
 
 def compact(pixels: np.ndarray) -> np.ndarray:

@@ -10,11 +10,12 @@ from typing import NamedTuple
 from ....errors import Missing, UserError, suggest
 from ...readers.download import data_dir, download
 from ...readers.listing import walk, warn_of_skipped
+from ...readers.splits import by_split
 from . import idx, prepared
 from .class_folders import has_class_folders, has_images, read_class_folders
 from .csv_files import read_csv
 from .image_files import is_image
-from .images import TEST_NAMES, ImageData, Options, Split, names_split
+from .images import ImageData, Options, Split
 from .npz import read_npz
 
 Reader = Callable[[str, Options], Split]  # Of the split `train` or `test`.
@@ -29,9 +30,7 @@ def load_images(dataset: str, options: Options | None = None) -> ImageData:
     """The data set of a name or a path."""
     read, options = locate(dataset), options or Options()
     train = read("train", options)
-    alike = dataclasses.replace(
-        options, image_shape=train.images.shape[1:], class_names=train.class_names, bit_depth=train.bit_depth
-    )
+    alike = dataclasses.replace(options, image_shape=train.images.shape[1:], class_names=train.class_names)
     return ImageData(train, read("test", alike))
 
 
@@ -117,7 +116,7 @@ def _array_sets(files: Sequence[Path], folder: Path) -> Iterator[_ArraySet]:
             yield _ArraySet(list(names), functools.partial(idx.read_idx_files, names, folder))
         is_last_hope = not archives and depth == len(files[-1].parts)
         if len(tables) > 1 or (tables and is_last_hope):
-            pair = [*_tables_of(tables, folder, "train"), *_tables_of(tables, folder, "test")]
+            pair = [*_tables_of(tables, "train"), *_tables_of(tables, "test")]
             yield _ArraySet(pair or tables, functools.partial(_read_table, tables, folder))
         for archive in archives:
             yield _ArraySet([archive], functools.partial(read_npz, archive))
@@ -145,17 +144,13 @@ def _is_alike(path: Path, other: Path) -> bool:
     return path.suffix.lower() == other.suffix.lower() and len(path.parts) == len(other.parts)
 
 
-def _tables_of(paths: Sequence[Path], folder: Path, split: str) -> list[Path]:
-    """A file may also be named by its folder, as in train/data.csv."""
-    for word in TEST_NAMES if split == "test" else (split,):
-        found = [path for path in paths if names_split(path.name, word)]
-        if found := found or [path for path in paths if names_split(str(path.relative_to(folder)), word)]:
-            return found
-    return []
+def _tables_of(paths: Sequence[Path], split: str) -> list[Path]:
+    groups = by_split(paths)
+    return groups.get(split) or (groups.get("validation", []) if split == "test" else [])
 
 
 def _read_table(paths: Sequence[Path], folder: Path, split: str, options: Options) -> Split:
-    if len(found := _tables_of(paths, folder, split)) != 1:
+    if len(found := _tables_of(paths, split)) != 1:
         listed = ", ".join(str(path.relative_to(folder)) for path in (found or paths)[:6])
         raise UserError(f"{folder} needs exactly one CSV file with '{split}' in its name. It has {listed}.")
     return read_csv(found[0], split, options)

@@ -15,13 +15,14 @@ from tqdm import tqdm
 from ....errors import UserError
 from ....processes import is_primary
 from ....workdir.files import checksum
+from ...readers.files import Progress, read_blocks
 from ..tokenizer import Tokenizer
 from .examples import Example
 from .files import Kind, blamed_on, kind_of
 from .messages import Conversation
 from .reading import Encoder, Reading
 from .store import ExampleStore, Facts, cached
-from .text import Progress, normalized, read_blocks, whole_words
+from .text import normalized, whole_words
 
 _READING_FIELDS = ("text_encoding", "text_field", "prompt_field", "skip_bad_records")
 

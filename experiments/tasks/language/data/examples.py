@@ -1,12 +1,13 @@
 """A record as the tokens that the model sees, with those that it learns marked."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ..tokenizer import Tokenizer
 from .records import Segment
+from .resuming import Encode, ResumingEncoder, shared_length
 
 
 class Example(NamedTuple):
@@ -31,18 +32,14 @@ def example_of_segments(segments: Sequence[Segment], tokenizer: Tokenizer) -> Ex
             learned.append((len(text), len(text) + len(segment.text)))
         text += segment.text
 
-    def encode(text: str) -> np.ndarray:
-        return started(tokenizer.encode(text), tokenizer)
-
+    encode = ResumingEncoder(lambda text: started(tokenizer.encode(text), tokenizer))
     tokens = encode(text)
     if not text.rstrip().endswith(tuple(tokenizer.stop_texts)):
         tokens = np.append(tokens, np.int32(tokenizer.end_id))
     return Example(tokens, mark_targets(tokens, text, learned, encode))
 
 
-def mark_targets(
-    tokens: np.ndarray, text: str, spans: Iterable[tuple[int, int]], encode: Callable[[str], np.ndarray]
-) -> np.ndarray:
+def mark_targets(tokens: np.ndarray, text: str, spans: Iterable[tuple[int, int]], encode: Encode) -> np.ndarray:
     """Which tokens lie in the spans of `text`. One that straddles a span's edge counts as after that edge."""
 
     def tokens_before(place: int) -> int:
@@ -87,9 +84,3 @@ def visible_until(positions: np.ndarray) -> np.ndarray:
         is_hidden = (positions[:index] >= positions[index]) & (ends[:index] > index)
         ends[:index][is_hidden] = index
     return ends
-
-
-def shared_length(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length

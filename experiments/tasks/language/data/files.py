@@ -5,20 +5,18 @@ infer one type for each field: `007` becomes 7, `None` goes missing, and a date 
 """
 
 import contextlib
-import csv
 import enum
-import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ....errors import UserError
+from ...readers import csv_rows
+from ...readers.files import Progress, read_blocks
 from ..extra import needing_the_extra
-from .messages import shown
-from .records import Fields, is_header
-from .text import Progress, read_blocks
+from .records import is_header
+from .values import DECODER, Fields, check_depth, shown, unique_fields
 
 MAX_RECORD_CHARACTERS = 2**28
 
@@ -28,7 +26,6 @@ _CSV_NAME = re.compile(r"(?i)\.[ct]sv\b")
 _JSON_START = re.compile(r"""[\s\[]*\{\s*("[^"\n]*"|'[^'\n]*')\s*:""")
 _BETWEEN_RECORDS = re.compile(r"[\s\ufeff,\[\]]*")  # Files that were joined with `cat` keep their byte order marks.
 _SURROGATE_ESCAPE = re.compile(r"(?i)\\ud[89a-f]")
-_DELIMITERS = ",\t;|"
 _JSON_ADVICE = 'A JSON file holds objects such as {"text": "..."}, one on each line or all in one array.'
 
 Placed = tuple[str, Fields]  # Where a record stands, as in `chats.jsonl, line 7`, and what it holds.
@@ -58,7 +55,7 @@ def kind_of(path: Path, encoding: str) -> Kind:
 
 def _names_columns(line: str) -> bool:
     """Whether a line lists fields, a record's among them. Prose that merely has such a word has spaces, too."""
-    names = _names(line.split(_delimiter(line)))
+    names = _names(line.split(csv_rows.dialect_of(line)["delimiter"]))
     return len(names) > 1 and is_header(names) and all(re.fullmatch(r"[\w:.-]*|unnamed: \d+", name) for name in names)
 
 
@@ -67,8 +64,9 @@ def read_records(path: Path, kind: Kind, encoding: str, progress: Progress) -> I
         with needing_the_extra("Parquet and Arrow files"):
             from ..huggingface.tables import read_table
         return read_table(path, progress)
-    blocks = read_blocks(path, encoding, progress)
-    return _read_json(path, blocks) if kind is Kind.JSON else _read_csv(path, blocks)
+    if kind is Kind.JSON:
+        return _read_json(path, read_blocks(path, encoding, progress))
+    return _read_csv(path, encoding, progress)
 
 
 @contextlib.contextmanager
@@ -118,22 +116,10 @@ def _read_more(blocks: Iterator[str], held: int, place: str) -> str:
     return more
 
 
-def _unique_fields(pairs: list[tuple[str, Any]]) -> Fields:
-    fields = {}
-    for name, value in pairs:
-        if name in fields:
-            raise UserError(f"The field {name!r} appears twice. Keep one.")
-        fields[name] = value
-    return fields
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_unique_fields)
-
-
 def _parse_object(text: str, start: int) -> tuple[Fields, int]:
     """The object at `start`, and where it ends."""
     try:
-        fields, end = _DECODER.raw_decode(text, start)
+        fields, end = DECODER.raw_decode(text, start)
         if _SURROGATE_ESCAPE.search(text, start, end):
             json.dumps(fields, ensure_ascii=False).encode()
     except json.JSONDecodeError:
@@ -143,39 +129,22 @@ def _parse_object(text: str, start: int) -> tuple[Fields, int]:
     except (ValueError, RecursionError) as error:
         raise UserError(f"This is not JSON that can be read ({error}). {_JSON_ADVICE}") from error
     if not isinstance(fields, dict):
+        check_depth(fields)
         raise UserError(f"This is {shown(fields)}, not an object. {_JSON_ADVICE}")
     return fields, end
 
 
-def _read_csv(path: Path, blocks: Iterator[str]) -> Iterator[Placed]:
+def _read_csv(path: Path, encoding: str, progress: Progress) -> Iterator[Placed]:
     """Every cell is text, exactly as it stands."""
+    dialect = csv_rows.dialect_of(next(filter(str.strip, csv_rows.read_lines(path, encoding))))
     header: list[str] = []
-    for place, cells in _csv_rows(path, blocks):
-        with blamed_on(place):
+    for line, cells in csv_rows.read_rows(path, encoding, dialect, progress):
+        with blamed_on(place := f"{path}, line {line}"):
             if not header:
                 header = _names(cells)
-                _unique_fields([(name, None) for name in header if name])
+                unique_fields([(name, None) for name in header if name])
             elif _names(cells) != header:  # Files that were joined repeat it.
                 yield place, _csv_fields(header, cells)
-
-
-def _csv_rows(path: Path, blocks: Iterator[str]) -> Iterator[tuple[str, list[str]]]:
-    start = next(blocks, "")
-    first_line = start.lstrip().partition("\n")[0]
-    delimiter = _delimiter(first_line)
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-    lines = _lines(itertools.chain([start], blocks))
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=f"{delimiter} " in first_line, strict=True)
-    line = 1
-    try:
-        for cells in reader:
-            if "".join(cells).strip() and (line, cells[0]) != (1, "sep="):  # Excel's hint at the delimiter
-                yield f"{path}, line {line}", cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(
-            f"{path}, line {line}: This is not CSV ({error}). Close each quoted cell, and double the quotes inside it."
-        ) from error
 
 
 def _csv_fields(header: list[str], cells: list[str]) -> Fields:
@@ -188,17 +157,5 @@ def _csv_fields(header: list[str], cells: list[str]) -> Fields:
     return {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
-def _delimiter(header: str) -> str:
-    return max(_DELIMITERS, key=header.count)
-
-
 def _names(cells: list[str]) -> list[str]:
     return [cell.strip().strip('\ufeff"').lower() for cell in cells]
-
-
-def _lines(blocks: Iterable[str]) -> Iterator[str]:
-    unended = ""
-    for block in blocks:
-        *lines, unended = (unended + block).split("\n")
-        yield from (f"{line}\n" for line in lines)
-    yield unended

@@ -1,12 +1,12 @@
 """Brings a conversation's turns, in OpenAI's or ShareGPT's spelling, into the one form that chat templates read."""
 
-import json
 import unicodedata
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ....errors import UserError, suggest
+from .marks import check_is_only_text, take_flags
 from .text import normalized
+from .values import as_text, map_strings, parsed, shown
 
 Message = dict[str, Any]
 
@@ -20,9 +20,8 @@ _SHAREGPT_ROLES = {
     "observation": "tool",
     "function_response": "tool",
 }
-_LEARNING_FLAGS = ("weight", "train", "training")
-_PARTIAL_LEARNING = ("train_detail", "training_detail")
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_KNOWN_FIELDS = ("role", "content", "tool_calls", "reasoning_content", "weight")
 
 
 class Conversation(NamedTuple):
@@ -38,6 +37,9 @@ def conversation(turns: list[Any], system_prompt: str, variables: dict[str, Any]
     messages = list(map(_message, turns))
     if not any(map(is_learned, messages)):
         raise UserError("The conversation has no assistant's turn to learn. Add one, or remove the record.")
+    for message in filter(is_learned, messages):
+        if "tool_calls" not in message:
+            check_says_something(message["content"], "An assistant's turn")
     if system_prompt:
         opening = {"role": "system", "content": normalized(system_prompt)}
         if messages[0]["role"] == "system":  # Most templates show only one.
@@ -49,32 +51,6 @@ def conversation(turns: list[Any], system_prompt: str, variables: dict[str, Any]
 
 def is_learned(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
-
-
-def map_strings(change: Callable[[str], str], value: Any) -> Any:
-    """JSON data with `change` applied to each of its strings, keys included."""
-    if isinstance(value, dict):
-        return {change(key): map_strings(change, item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [map_strings(change, item) for item in value]
-    return change(value) if isinstance(value, str) else value
-
-
-def parsed(value: Any, name: str, kind: type) -> Any:
-    """A list or an object, which tables and OpenAI's API often hold as a string of JSON."""
-    try:
-        result = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        result = None
-    if not isinstance(result, kind):
-        wanted = "a list" if kind is list else "an object"
-        raise UserError(f"{name} is {shown(value)}. It must be {wanted}, or a string of JSON that holds one.")
-    return result
-
-
-def shown(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False, default=str)
-    return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 def _composed(text: str) -> str:
@@ -99,34 +75,38 @@ def _message(turn: Any) -> Message:
         message["tool_calls"] = _tool_calls(calls)
     reasoning = [text for name in _REASONING_FIELDS if (text := message.pop(name, None))]
     if reasoning:
-        message["reasoning_content"] = _content(reasoning[0])
-    message["content"] = "" if content is None and calls else _content(content)
-    if not _may_be_learned(message):
-        message["weight"] = 0
-    return message
+        message["reasoning_content"] = normalized(text_of(reasoning[0], "A message's reasoning"))
+    message["content"] = "" if content is None and calls else normalized(text_of(content, "A message's content"))
+    check_is_only_text(message, "A message")
+    flags = take_flags(message)
+    if message["role"] != "assistant" and (asking := [name for name in flags if flags[name] and name != "weight"]):
+        raise UserError(f"{asking[0]!r} says to learn a {message['role']}'s turn, but only the assistant's can be.")
+    return message if all(flags.values()) else message | {"weight": 0}
 
 
-def _content(content: Any) -> str:
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        if any(part.get(flag) == 0 for part in content for flag in _LEARNING_FLAGS):
+def is_parts(value: Any) -> bool:
+    """Whether it is a content in OpenAI's longer form, such as `[{"type": "text", "text": "..."}]`."""
+    return isinstance(value, list) and all(isinstance(part, dict) and "text" in part for part in value)
+
+
+def text_of(value: Any, name: str) -> str:
+    if not is_parts(value):
+        return as_text(value, name)
+    for part in value:
+        check_is_only_text(part, "A message")
+        if not all(take_flags({key: x for key, x in part.items() if x is not None}).values()):
             raise UserError("A part of a message is marked as not to be learned. Mark whole turns, or use 'segments'.")
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise UserError(f"A message's content is {shown(content)}. It must be text.")
-    return normalized(content)
+    return "".join(as_text(part["text"], name) for part in value)
 
 
-def _may_be_learned(message: Message) -> bool:
-    for name in _PARTIAL_LEARNING:
-        if message.get(name):
-            raise UserError(f"A message has {name!r}, but turns are learned whole. Mark the turn, or use 'segments'.")
-    flags = {name: message[name] for name in _LEARNING_FLAGS if name in message}
-    for name, value in flags.items():
-        if value not in (0, 1):
-            raise UserError(f"A message has the {name} {shown(value)}. It must be 1 or true, or 0 or false to skip it.")
-        if value and name != "weight" and message["role"] != "assistant":
-            raise UserError(f"A {message['role']}'s turn has {name!r} set, but only the assistant's can be learned.")
-    return all(flags.values())
+def check_says_something(reply: str, name: str) -> None:
+    if not reply.rpartition("</think>")[2].strip():
+        raise UserError(f"{name} is empty, which would teach the model to say nothing. Remove the record.")
+
+
+def other_fields(conversation: Conversation) -> list[str]:
+    """The fields of its turns that mean nothing here. The chat template gets them as they are."""
+    return [name for message in conversation.messages for name in message if name not in _KNOWN_FIELDS]
 
 
 def _tool_calls(given: Any) -> list[dict[str, Any]]:

@@ -3,19 +3,19 @@
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ml_collections import ConfigDict
 
 from ....errors import UserError
+from ...readers.files import Progress
 from ..tokenizer import Tokenizer
 from .examples import Example, example_of_segments, sharing_history
 from .files import Kind, blamed_on, read_records
 from .messages import Conversation, UnusableTemplate
 from .records import Reader, Record
-from .text import Progress
 
 if TYPE_CHECKING:
     from ..huggingface.chat import ChatTemplate
@@ -39,18 +39,13 @@ class Encoder:
 
     def examples(self, record: Record) -> list[Example]:
         if not isinstance(record, Conversation):
-            examples = [example_of_segments(record, self.tokenizer)]
-        elif self.chat is None:
+            return [self._checked(example_of_segments(record, self.tokenizer))]
+        if self.chat is None:
             raise UserError("A character model has no chat template. Train on conversations with finetune_llama.")
-        elif self.shares_history:
-            examples = list(sharing_history(self.chat.examples(record), self.longest))
-        else:
-            examples = list(self.chat.examples(record))
-        for example in examples:
-            self._check(example)
-        return examples
+        examples = self.chat.examples(record)
+        return list(map(self._checked, sharing_history(examples, self.longest) if self.shares_history else examples))
 
-    def _check(self, example: Example) -> None:
+    def _checked(self, example: Example) -> Example:
         if not example.is_target[1:].any():
             raise UserError("It has no token to learn, as nothing precedes the first. Remove the record.")
         if len(example.tokens) > self.longest and not example.is_target.all() and not self.may_cut_prompts:
@@ -58,6 +53,7 @@ class Encoder:
                 f"It has {len(example.tokens):,} tokens, and the model has {self.longest - 1:,} positions, so a reply "
                 "would be learned without its question. Shorten it, or set sequence_length to have it cut."
             )
+        return example
 
 
 class Reading:
@@ -90,10 +86,13 @@ class Reading:
 
     def notes(self) -> list[str]:
         notes = []
-        if unused := list(self._reader.unused_fields):
-            more = f" and {len(unused) - _SHOWN_FIELDS:,} more" if len(unused) > _SHOWN_FIELDS else ""
-            names = ", ".join(unused[:_SHOWN_FIELDS])
-            notes.append(f"The model doesn't see these fields of {self._name}: {names}{more}.")
+        if unused := self._reader.unused_fields:
+            notes.append(f"The model doesn't see these fields of {self._name}: {_listed(unused)}.")
+        if others := self._reader.other_turn_fields:
+            notes.append(
+                f"The model doesn't see these fields of turns in {self._name}, unless its chat template prints them: "
+                f"{_listed(others)}."
+            )
         if self._num_skipped:
             heading = f"Skipped {self._num_skipped:,} of the records in {self._name}, starting with:"
             notes.append("\n  ".join([heading, *self._first_skipped]))
@@ -110,3 +109,8 @@ class Reading:
             if len(self._first_skipped) < _SHOWN_REFUSALS:
                 self._first_skipped.append(str(error))
             return None
+
+
+def _listed(names: Collection[str]) -> str:
+    more = f" and {len(names) - _SHOWN_FIELDS:,} more" if len(names) > _SHOWN_FIELDS else ""
+    return ", ".join(list(names)[:_SHOWN_FIELDS]) + more

@@ -1,16 +1,14 @@
 """What a record means: a document, a completion or a conversation, in the forms that TRL and Axolotl document."""
 
-import json
-import math
 import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from ....errors import UserError
-from .messages import Conversation, Message, conversation, parsed, shown
+from .marks import FLAGS, check_is_only_text, check_is_wanted
+from .messages import Conversation, Message, check_says_something, conversation, is_parts, other_fields, text_of
 from .text import normalized
-
-Fields = dict[str, Any]
+from .values import Fields, check_depth, parsed, shown
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 # A request and its reply. `input` comes last: beside any of the others, it is their context.
@@ -20,7 +18,6 @@ _CONTEXTS = ("input", "context")
 _SYSTEM_PROMPTS = ("system", "system_prompt")
 # What a request or a reply would be incomplete without, though no form says where it goes.
 _OTHER_PARTS = ("choices", "options", "passage", "article", "solution", "rationale", "reasoning", "explanation")
-_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 _TURNS_AS_JSON = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 
 
@@ -39,12 +36,22 @@ class Reader:
     def __init__(self, text_field: str, prompt_field: str) -> None:
         self._text_field, self._prompt_field = text_field, prompt_field
         self.unused_fields: dict[str, None] = {}  # an ordered set
+        self.other_turn_fields: dict[str, None] = {}
 
     def read(self, fields: Fields) -> Record | None:
         """None for a blank document."""
+        check_depth(fields)
         remaining = _Remaining(fields)
         record = self._record(remaining)
-        self.unused_fields |= dict.fromkeys(remaining.names)
+        unused = {name: fields[name] for name in remaining.names}
+        is_document = not isinstance(record, Conversation) and len(record or ()) <= 1
+        if not is_document:
+            check_is_only_text(unused, "The record")
+        if not (is_document and self._text_field):
+            check_is_wanted(unused, zero_may_be_a_class=is_document or bool(self._text_field))
+        if isinstance(record, Conversation):
+            self.other_turn_fields |= dict.fromkeys(other_fields(record))
+        self.unused_fields |= dict.fromkeys(unused)
         return record
 
     def _record(self, fields: "_Remaining") -> Record | None:
@@ -122,9 +129,10 @@ def _single(fields: _Remaining, name: str) -> Record | None:
     value = fields.take(name)
     if _is_turns(value):
         return _conversation(fields, _turns(value, name))
-    if not isinstance(value, str):
+    if not isinstance(value, str | list):
         raise UserError(f"{name!r} is {shown(value)}. It must be a string, or a list of messages.")
-    return [Segment(normalized(value), True)] if value.strip() else None
+    text = _text(value, name)
+    return [Segment(normalized(text), True)] if text.strip() else None
 
 
 def _check_text_holds(fields: _Remaining, names: list[str]) -> None:
@@ -147,8 +155,6 @@ def _check_is_only_a_pair(fields: _Remaining, request: str, reply: str) -> None:
 
 
 def _pair(fields: _Remaining, request_name: str, reply_name: str) -> Record:
-    if fields.peek("label") is False or fields.peek("label") in ("False", "false", "FALSE"):
-        raise UserError("Its 'label' is false, which marks a reply that should not be learned. Remove the record.")
     request, reply = fields.take(request_name), fields.take(reply_name)
     replies = _turns(reply, reply_name) if _is_turns(reply) else [_turn("assistant", _reply_text(reply, reply_name))]
     if _is_turns(request):
@@ -164,8 +170,6 @@ def _pair(fields: _Remaining, request_name: str, reply_name: str) -> Record:
 
 
 def _conversation(fields: _Remaining, turns: list[Any]) -> Conversation:
-    if media := [name for name in _MEDIA if fields.peek(name)]:
-        raise UserError(f"The conversation is about its {media[0]!r}, and these models read only text.")
     systems = [_text(fields.take(name), name) for name in _SYSTEM_PROMPTS]
     variables = parsed(fields.take("chat_template_kwargs") or {}, "chat_template_kwargs", dict)
     for name, older_name in (("tools", "functions"), ("documents", "documents")):
@@ -190,13 +194,15 @@ def _segments(given: Any) -> list[Segment]:
         if not (isinstance(each, dict) and isinstance(each.get("text"), str) and each.get("label") in (True, False)):
             raise UserError(f'{shown(each)} is not a segment, such as {{"label": true, "text": "..."}}.')
         segments.append(Segment(normalized(each["text"]), bool(each["label"])))
-    if not any(segment.is_learned and segment.text for segment in segments):
-        raise UserError("No segment has the label true, so there is nothing to learn. Remove the record.")
+    if not any(segment.is_learned and segment.text.strip() for segment in segments):
+        raise UserError("No segment with text has the label true, so there is nothing to learn. Remove the record.")
     return segments
 
 
 def _is_turns(value: Any) -> bool:
-    return isinstance(value, list) or (isinstance(value, str) and bool(_TURNS_AS_JSON.match(value)))
+    if isinstance(value, str):
+        return bool(_TURNS_AS_JSON.match(value))
+    return isinstance(value, list) and not (value and is_parts(value) and not {"role", "from"} & value[0].keys())
 
 
 def _has_a_request(value: Any) -> bool:
@@ -208,7 +214,7 @@ def _turns(value: Any, name: str) -> list[Any]:
 
 
 def _not_learned(turns: list[Any]) -> list[Any]:
-    return [turn | {"weight": 0, "train": None} if isinstance(turn, dict) else turn for turn in turns]
+    return [turn | dict.fromkeys(FLAGS) | {"weight": 0} if isinstance(turn, dict) else turn for turn in turns]
 
 
 def _turn(role: str, content: Any) -> Message:
@@ -216,15 +222,10 @@ def _turn(role: str, content: Any) -> Message:
 
 
 def _text(value: Any, name: str) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
-    if type(value) not in (int, float) or not math.isfinite(value):
-        raise UserError(f"{name!r} is {shown(value)}. It must be text.")
-    return json.dumps(value)
+    return "" if value is None else text_of(value, repr(name))
 
 
 def _reply_text(value: Any, name: str) -> str:
     text = _text(value, name)
-    if not text.strip():
-        raise UserError(f"{name!r} is empty, which would teach the model to say nothing. Remove the record.")
+    check_says_something(text, repr(name))
     return text

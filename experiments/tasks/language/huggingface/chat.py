@@ -1,18 +1,21 @@
 """Turns conversations into tokens with a model's chat template, and finds the assistant's among them."""
 
+import bisect
 import contextlib
 import functools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from transformers.utils.chat_template_utils import mark_control_tokens
 
 from ....errors import UserError
-from ..data.examples import Example, mark_targets, shared_length
-from ..data.messages import Conversation, Message, is_learned, map_strings, shown
+from ..data.examples import Example, mark_targets
+from ..data.messages import Conversation, Message, is_learned
+from ..data.resuming import Encode, ResumingEncoder, shared_length
+from ..data.values import map_strings, shown
 from ..tokenizer import code_points
 from .template import Template
 from .tokenizer import PretrainedTokenizer
@@ -22,9 +25,19 @@ _THOUGHT_TAG = re.compile(f"{_OPEN_THOUGHT}|{_CLOSE_THOUGHT}")
 _BLANK = "\0"  # It stands in for a reply, to show where the template puts one.
 _QUESTION = {"role": "user", "content": "?"}
 _BLANK_REPLY = {"role": "assistant", "content": _BLANK}
-_CACHED_TURNS = 1024
+# A reply is rendered after the conversation's opening and at least this many turns, so time is linear in the turns.
+_WINDOWS = (16, 256)
 
-Encode = Callable[[str], np.ndarray]
+
+class _Edit(NamedTuple):
+    """How the text through a reply follows from the text through the previous one."""
+
+    dropped: int  # Characters at the end, if the template rewrites earlier turns.
+    added: str
+    reply_length: int
+
+    def applied_to(self, text: str) -> str:
+        return text[: len(text) - self.dropped] + self.added
 
 
 class ChatTemplate:
@@ -32,7 +45,6 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: PretrainedTokenizer) -> None:
         self._tokenizer, self._template = tokenizer, Template(tokenizer)
-        self._encode_turn = functools.lru_cache(_CACHED_TURNS)(tokenizer.encode)
 
     def prompt(self, text: str) -> np.ndarray:
         """A user's turn, and the opening of the reply."""
@@ -50,13 +62,12 @@ class ChatTemplate:
         self._template.check_shows_all(conversation)
         (messages, variables), encode = self._protected(conversation)
         text, replies = "", list[tuple[int, int]]()
-        for index in learned:
-            longer, start = self._through_reply(messages[:index], messages[index], variables)
-            if not longer.startswith(text):
+        for edit in self._checked_edits(messages, variables):
+            if edit.dropped:
                 yield self._example(text, replies, encode)
                 replies = []
-            text = longer
-            replies.append((start, len(text)))
+            text = edit.applied_to(text)
+            replies.append((len(text) - edit.reply_length, len(text)))
         yield self._example(text, replies, encode)
 
     @functools.cached_property
@@ -75,6 +86,34 @@ class ChatTemplate:
             source = self._template.source
             written = [token for token, added in self._tokenizer.added_tokens.items() if added.content in source]
         return list(dict.fromkeys([*self.stop_ids, *written]))
+
+    def _checked_edits(self, messages: list[Message], variables: dict[str, Any]) -> list[_Edit]:
+        """Edits that were found in a window of turns count only if they add up to the whole conversation's text."""
+        for window in _WINDOWS:
+            edits = list(self._edits(messages, variables, window))
+            if len(messages) <= 2 * window:  # No turn was left out.
+                return edits
+            text = functools.reduce(lambda text, edit: edit.applied_to(text), edits, "")
+            whole, start = self._through_reply(messages[:-1], messages[-1], variables)
+            if text == whole and edits[-1].reply_length == len(whole) - start:
+                return edits
+        raise UserError(
+            f"It has {len(messages):,} turns, and the chat template's text for one depends on turns over {window} "
+            f"before it. Split it into conversations of up to {2 * window} turns."
+        )
+
+    def _edits(self, messages: list[Message], variables: dict[str, Any], window: int) -> Iterator[_Edit]:
+        """One for each reply to learn. The window moves on from one assistant's turn to another, so roles alternate."""
+        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        opening, first, previous, old = messages[: turns[0]], turns[0], turns[0], ""
+        for index in (index for index in turns if is_learned(messages[index])):
+            if previous - first > 2 * window:
+                first = turns[bisect.bisect_right(turns, previous - window) - 1]
+                old, _ = self._through_reply(opening + messages[first:previous], messages[previous], variables)
+            new, start = self._through_reply(opening + messages[first:index], messages[index], variables)
+            kept = shared_length(code_points(old), code_points(new))
+            yield _Edit(len(old) - kept, new[kept:], len(new) - start)
+            previous, old = index, new
 
     def _through_reply(self, before: list[Message], reply: Message, variables: dict[str, Any]) -> tuple[str, int]:
         """The text as far as the reply's stop token, and where the reply starts in it."""
@@ -112,7 +151,7 @@ class ChatTemplate:
     def _protected(self, conversation: Conversation) -> tuple[Conversation, Encode]:
         """Marks any control token that the conversation quotes, and gives the encoder that keeps those as text."""
         marked = Conversation(*map_strings(self._marked, list(conversation)))
-        return marked, self._encode if marked == conversation else self._encode_marked
+        return marked, ResumingEncoder(self._tokenizer.encode if marked == conversation else self._encode_marked)
 
     def _marked(self, text: str) -> str:
         return mark_control_tokens(text, self._control_tokens) if self._control_tokens.search(text) else text
@@ -123,18 +162,6 @@ class ChatTemplate:
             return np.array(self._tokenizer.transformers(text, **options)["input_ids"], np.int32)
         except ValueError as error:
             raise UserError(f"A turn quotes a control token that can't be kept as text. {error}.") from error
-
-    def _encode(self, text: str) -> np.ndarray:
-        """No token spans the start of a special one. So each turn is encoded once, though it is in many prefixes."""
-        return np.concatenate(list(map(self._encode_turn, self._turn_starts.split(text))))
-
-    @functools.cached_property
-    def _turn_starts(self) -> re.Pattern[str]:
-        added = self._tokenizer.added_tokens.values()
-        # The others depend on the text before them.
-        plain = [each.content for each in added if not (each.lstrip or each.single_word or each.normalized)]
-        used = [token for token in plain if token in self._plain_conversation and self._control_tokens.match(token)]
-        return re.compile(f"(?={_any_of(used)})")
 
     @functools.cached_property
     def _control_tokens(self) -> re.Pattern[str]:

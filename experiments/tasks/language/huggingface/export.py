@@ -14,7 +14,7 @@ from flax import nnx
 import scaled_training as st
 
 from ....errors import UserError
-from ....workdir.files import replacing, write_json
+from ....workdir.files import write_json
 from ..decoder import Adapters
 from .folder import SHARD_INDEX_FILE, WEIGHTS_FILE
 from .weights import HEAD, Weights, is_stacked, keys_of
@@ -146,25 +146,19 @@ def _encoded(weights: Weights, values: Tensors, format: str) -> Tensors:
 
 
 def _write_shards(tensors: Tensors, folder: Path) -> None:
-    """Writes one file, or several with an index. An earlier export's weights go only when all of these are whole."""
-    partial: dict[Path, list[str]] = {}
-    total = 0
-    try:
-        for shard in _shards(tensors):
-            path = folder / f".shard-{len(partial)}"
-            partial[path], total = list(shard), total + sum(tensor.nbytes for tensor in shard.values())
-            _save(shard, path)
-            shard.clear()
-        names = [f"model-{number:05}-of-{len(partial):05}.safetensors" for number in range(1, len(partial) + 1)]
-        for old in (folder / WEIGHTS_FILE, folder / SHARD_INDEX_FILE, *folder.glob("model-*-of-*.safetensors")):
-            old.unlink(missing_ok=True)
-        for path, name in zip(partial, names, strict=True):
-            path.replace(folder / (name if len(names) > 1 else WEIGHTS_FILE))
-    finally:
-        for path in partial:
-            path.unlink(missing_ok=True)
-    if len(names) > 1:
-        files = {tensor: name for name, held in zip(names, partial.values(), strict=True) for tensor in held}
+    """Writes one file, or several with an index, into a folder that has no weights."""
+    held, total = list[list[str]](), 0
+    for shard in _shards(tensors):
+        _save(shard, folder / f".shard-{len(held)}")
+        held.append(list(shard))
+        total += sum(tensor.nbytes for tensor in shard.values())
+        shard.clear()
+    files: dict[str, str] = {}
+    for index, keys in enumerate(held):
+        name = f"model-{index + 1:05}-of-{len(held):05}.safetensors" if len(held) > 1 else WEIGHTS_FILE
+        (folder / f".shard-{index}").rename(folder / name)
+        files |= dict.fromkeys(keys, name)
+    if len(held) > 1:
         write_json(folder / SHARD_INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": files})
 
 
@@ -181,12 +175,9 @@ def _shards(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.
 def _save(tensors: dict[str, np.ndarray], path: Path) -> None:
     # safetensors writes an array's memory as it lies, whatever its strides.
     contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
-    with replacing(path) as partial:
-        partial.touch()
-        usual_mode = partial.stat().st_mode
-        try:
-            safetensors.numpy.save_file(contiguous, partial, metadata={"format": "pt"})
-            with contextlib.suppress(OSError):  # A mounted bucket has no modes.
-                partial.chmod(usual_mode)  # safetensors makes a file that a server's own user couldn't read.
-        except safetensors.SafetensorError as error:
-            raise UserError(f"Can't write the weights in {path.parent}: {error}. Make room and run again.") from error
+    try:
+        safetensors.numpy.save_file(contiguous, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise UserError(f"Can't write the weights in {path.parent}: {error}. Make room and run again.") from error
+    with contextlib.suppress(OSError):  # A mounted bucket has no modes.
+        path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes a file that only its owner can read.

@@ -1,5 +1,6 @@
 """Finds a model's folder, on disk or on the Hub, and reads its JSON files."""
 
+import glob
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +17,8 @@ SHARD_INDEX_FILE = "model.safetensors.index.json"
 TEMPLATE_FILE = "chat_template.jinja"
 TOKENIZER_FILE = "tokenizer.json"
 GENERATION_FILE = "generation_config.json"
-# What an exported model takes over unchanged.
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"  # Such as `tool_use`.
+# What an exported model takes over unchanged, with those.
 COMPANION_FILES = (
     "added_tokens.json",
     TEMPLATE_FILE,
@@ -43,8 +45,30 @@ def locate(name: str, check_config: Callable[[dict[str, Any], str], object], *, 
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise Missing(f"The folder {name} does not exist. Set pretrained to a folder or to a Hugging Face name.")
     check_config(read_json(_download(name, [CONFIG_FILE]) / CONFIG_FILE), name)
-    weights = [WEIGHTS_FILE, SHARD_INDEX_FILE, "model-*.safetensors"] if with_weights else []
-    return _download(name, [CONFIG_FILE, *COMPANION_FILES, *weights])
+    patterns = [CONFIG_FILE, *COMPANION_FILES, NAMED_TEMPLATES]
+    if not with_weights:
+        return _download(name, patterns)
+    folder = _download(name, [*patterns, WEIGHTS_FILE, SHARD_INDEX_FILE])
+    return _download(name, [*patterns, *(glob.escape(path.name) for path in weight_files(folder))])
+
+
+def companion_files(folder: Path) -> list[Path]:
+    return [path for pattern in (*COMPANION_FILES, NAMED_TEMPLATES) for path in sorted(folder.glob(pattern))]
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS_FILE).exists():
+        return [folder / WEIGHTS_FILE]
+    index = folder / SHARD_INDEX_FILE
+    if not index.exists():
+        raise UserError(
+            f"{folder} has no {WEIGHTS_FILE}. Pickled weights (pytorch_model.bin) are never read: "
+            "save the model again with transformers' save_pretrained, which writes safetensors."
+        )
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(s, str) and Path(s).name == s for s in shards.values()):
+        raise UserError(f"The weight_map in {index} must map tensors to files in the same folder. Download it again.")
+    return [folder / shard for shard in sorted(set(shards.values()))]
 
 
 def _download(name: str, patterns: list[str]) -> Path:

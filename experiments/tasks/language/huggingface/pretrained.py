@@ -7,14 +7,24 @@ from typing import Any
 from flax import nnx
 
 from ....errors import UserError
-from ....workdir.files import checksum_of_files, replacing, write_json
+from ....workdir.buckets import copy_file
+from ....workdir.files import checksum_of_files, write_json
 from ..data.corpus import Batch
 from ..decoder import Adapters
 from ..lora import untrained_tokens
 from .architectures import LAYOUTS, read_architecture
 from .chat import ChatTemplate
 from .export import FP8_CONFIG, frozen_part, has_its_own_base, write_adapter, write_model
-from .folder import COMPANION_FILES, CONFIG_FILE, GENERATION_FILE, locate, read_json, read_json_if_present
+from .folder import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    NAMED_TEMPLATES,
+    companion_files,
+    locate,
+    read_json,
+    read_json_if_present,
+    weight_files,
+)
 from .scoring import stored_loss
 from .tokenizer import PretrainedTokenizer
 from .weights import Weights
@@ -32,11 +42,11 @@ class Pretrained:
         self.tokenizer = PretrainedTokenizer(self.folder)
         self.chat = ChatTemplate(self.tokenizer)
 
-    def fingerprint(self) -> str:
-        """A digest of every file that training or an export reads."""
-        paths = {self.folder / name for name in (CONFIG_FILE, *COMPANION_FILES)}
-        paths |= {tensor.path for tensor in self.weights.stored.values()}
-        return checksum_of_files(path for path in paths if path.exists())
+    def digests(self) -> dict[str, str]:
+        """Of every file that training or an export reads, by the names that a message should give them."""
+        templates = set(self.folder.glob(NAMED_TEMPLATES))
+        paths = {self.folder / CONFIG_FILE, *companion_files(self.folder), *weight_files(self.folder)} - templates
+        return {"base model": checksum_of_files(paths), "base model's named templates": checksum_of_files(templates)}
 
     def check(self, abstract_params: nnx.State, export: str) -> None:
         """Refuses, before any training, weights that can't be loaded or can't be written as `export`."""
@@ -84,10 +94,8 @@ class Pretrained:
 
     def _write_tokenizer(self, folder: Path) -> None:
         """Copies the original's files. generation_config.json gains every stop token, as servers go by it."""
-        for name in COMPANION_FILES:
-            if (self.folder / name).exists():
-                with replacing(folder / name) as partial:
-                    partial.write_bytes((self.folder / name).read_bytes())
+        for path in companion_files(self.folder):
+            copy_file(path, folder / path.relative_to(self.folder))
         if self.chat.stop_ids:
             ids = {name: self._config[name] for name in ("bos_token_id", "pad_token_id") if name in self._config}
             generation = read_json_if_present(self.folder / GENERATION_FILE) or ids

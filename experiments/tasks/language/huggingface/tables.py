@@ -1,61 +1,71 @@
-"""Reads Parquet and Arrow files, and fetches the Hub's data sets, with `datasets`."""
+"""Reads Parquet and Arrow files, a few rows at a time."""
 
-import glob
+import contextlib
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import datasets
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 
-from ....errors import Missing, UserError, suggest
-from ..data.files import Placed
-from ..data.text import Progress
+from ....errors import UserError
+from ...readers.files import Progress
+from ..data.files import Placed, blamed_on
+from ..data.values import DECODER, WrittenNumber
 
 _BATCH_ROWS = 256
-
-
-def download_splits(name: str, subset: str | None, split: str | None) -> dict[str, list[Path]]:
-    """The Arrow files of each split of a data set on the Hub, or of the one named. It is downloaded once."""
-    try:
-        splits = datasets.load_dataset(name, subset)
-    except Exception as error:  # The client passes on its HTTP library's errors, which share no base with its own.
-        raise Missing(
-            f"{name!r} is not a file or a folder, and Hugging Face didn't supply a data set of that name:\n"
-            f"  {error}\nCheck the name and the connection, and set HF_TOKEN if it is private. "
-            "Name a subset as OWNER/NAME:SUBSET:SPLIT."
-        ) from error
-    if split is not None and split not in splits:
-        raise UserError(f"{name} has no split {split!r}. {suggest(split, splits)}")
-    chosen = list(splits) if split is None else [split]
-    return {each: [Path(file["filename"]) for file in splits[each].cache_files] for each in chosen}
+_BUFFER_BYTES = 2**20
 
 
 def read_table(path: Path, progress: Progress) -> Iterator[Placed]:
+    number, bytes_read = 0, 0
     try:
-        rows, num_rows = _open(path)
-        size = path.stat().st_size
-        bytes_per_row = size // num_rows if num_rows else 0
-        for number, row in enumerate(rows.decode(False), 1):  # Images and sound stay as bytes.
-            yield f"{path}, row {number}", _without_nulls(row)
-            progress(bytes_per_row)
-        progress(size - bytes_per_row * num_rows)
-    except (OSError, ValueError, pyarrow.ArrowException) as error:
+        with pyarrow.OSFile(str(path)) as file:
+            for batch, position in _batches(file):
+                kind = pyarrow.struct(batch.schema)
+                for start in range(0, len(batch), _BATCH_ROWS):
+                    for row in batch.slice(start, _BATCH_ROWS).to_pylist():
+                        number += 1
+                        with blamed_on(place := f"{path}, row {number}"):
+                            fields = _as_json(row, kind)
+                        yield place, fields
+                progress(position - bytes_read)
+                bytes_read = position
+    except (OSError, ValueError, RecursionError, pyarrow.ArrowException) as error:
         raise UserError(f"Can't read {path} as Parquet or Arrow: {error}. It may be cut short.") from error
 
 
-def _open(path: Path) -> tuple[datasets.IterableDataset, int]:
-    """The rows, and their number. An Arrow stream doesn't state it, and gives 0."""
-    with path.open("rb") as file:
-        if file.read(4) != b"PAR1":
-            return datasets.IterableDataset.from_file(str(path)), 0
-    num_rows = pyarrow.parquet.read_metadata(path).num_rows
-    return datasets.IterableDataset.from_parquet(glob.escape(str(path.absolute())), batch_size=_BATCH_ROWS), num_rows
+def _batches(file: pyarrow.OSFile) -> Iterator[tuple[pyarrow.RecordBatch, int]]:
+    """Each with about how many of the file's bytes have been read."""
+    is_parquet = file.read_at(4, 0) == b"PAR1"
+    file.seek(0)
+    if not is_parquet:
+        yield from ((batch, file.tell()) for batch in pyarrow.ipc.open_stream(file))
+        return
+    # By default it would hold a whole row group, which is often the whole file.
+    streaming = {"pre_buffer": False, "buffer_size": _BUFFER_BYTES}
+    table = pyarrow.parquet.ParquetFile(file, arrow_extensions_enabled=True, **streaming)
+    num_rows = 0
+    for batch in table.iter_batches(_BATCH_ROWS, use_threads=False):
+        num_rows += len(batch)
+        yield batch, file.size() * num_rows // table.metadata.num_rows
 
 
-def _without_nulls(value: Any) -> Any:
-    """A column's objects all have the same fields, so one tool's call is filled with null for every other's."""
-    if isinstance(value, dict):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+def _as_json(value: Any, kind: pyarrow.DataType) -> Any:
+    """The value as JSON lines would hold it."""
+    if value is None:
+        return None
+    if isinstance(kind, pyarrow.JsonType):  # `datasets` stores a column so when its keys or its types vary.
+        with contextlib.suppress(json.JSONDecodeError):  # It leaves a string such as 007 bare, as if that were JSON.
+            return DECODER.decode(value)
+    if pyarrow.types.is_struct(kind):  # Its objects all have the same fields, filled with null where they had none.
+        return {field.name: _as_json(value[field.name], field.type) for field in kind if value[field.name] is not None}
+    if pyarrow.types.is_map(kind):
+        return {str(key): _as_json(item, kind.item_type) for key, item in value}
+    if pyarrow.types.is_nested(kind) and isinstance(value, list):
+        return [_as_json(item, kind.value_type) for item in value]
+    if pyarrow.types.is_floating(kind):  # As a Python float, a float32's 1.1 is 1.100000023841858.
+        return float(str(np.dtype(f"float{kind.bit_width}").type(value)))
+    return WrittenNumber(f"{value:f}") if pyarrow.types.is_decimal(kind) else value

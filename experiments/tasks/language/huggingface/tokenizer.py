@@ -10,7 +10,7 @@ import transformers
 from ....errors import UserError
 from ....workdir.files import checksum_of_files
 from ..data.text import whole_words
-from .folder import COMPANION_FILES, CONFIG_FILE, GENERATION_FILE, TOKENIZER_FILE, read_json, read_json_if_present
+from .folder import CONFIG_FILE, GENERATION_FILE, TOKENIZER_FILE, companion_files, read_json, read_json_if_present
 
 _GPT2_END = "<|endoftext|>"
 
@@ -41,8 +41,7 @@ class PretrainedTokenizer:
 
     @property
     def fingerprint(self) -> str:
-        paths = (self.folder / name for name in (CONFIG_FILE, *COMPANION_FILES))
-        files = checksum_of_files(path for path in paths if path.exists())
+        files = checksum_of_files([self.folder / CONFIG_FILE, *companion_files(self.folder)])
         return f"{files} {self.stop_ids} {transformers.__version__} {tokenizers.__version__}"
 
     @property

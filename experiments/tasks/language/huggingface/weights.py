@@ -17,7 +17,7 @@ from flax import nnx
 from ....errors import UserError
 from ...task import Unread
 from .architectures import Layout
-from .folder import CONFIG_FILE, SHARD_INDEX_FILE, WEIGHTS_FILE, read_json
+from .folder import CONFIG_FILE, weight_files
 
 HEAD = "lm_head.weight"
 _FLOAT_TYPES = {"F64": np.float32, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}  # as each is read
@@ -40,7 +40,7 @@ class Weights:
     @functools.cached_property
     def stored(self) -> dict[str, Stored]:
         stored = {}
-        for path in _files(self._folder):
+        for path in weight_files(self._folder):
             with _open(path) as file:
                 names = file.keys()
                 for name, header in zip(names, map(file.get_slice, names), strict=True):
@@ -152,21 +152,6 @@ def _read_fp8(stored: Stored) -> np.ndarray:
         start, end = header[stored.name]["data_offsets"]
         file.seek(start, os.SEEK_CUR)
         return np.frombuffer(file.read(end - start), jnp.float8_e4m3fn).reshape(stored.shape)
-
-
-def _files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS_FILE).exists():
-        return [folder / WEIGHTS_FILE]
-    index = folder / SHARD_INDEX_FILE
-    if not index.exists():
-        raise UserError(
-            f"{folder} has no {WEIGHTS_FILE}. Pickled weights (pytorch_model.bin) are never read: "
-            "save the model again with transformers' save_pretrained, which writes safetensors."
-        )
-    shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(s, str) and Path(s).name == s for s in shards.values()):
-        raise UserError(f"The weight_map in {index} must map tensors to files in the same folder. Download it again.")
-    return [folder / shard for shard in sorted(set(shards.values()))]
 
 
 @contextlib.contextmanager

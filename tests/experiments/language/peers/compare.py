@@ -17,9 +17,9 @@ from flax import nnx
 
 from scaled_training.experiments.tasks.language.data.messages import Conversation
 from scaled_training.experiments.tasks.language.data.sources import training_files
-from scaled_training.experiments.tasks.language.data.text import read_blocks
 from scaled_training.experiments.tasks.language.decoder import Adapters
 from scaled_training.experiments.tasks.language.huggingface.pretrained import Pretrained
+from scaled_training.experiments.tasks.readers.files import read_blocks
 
 LENGTH, ROWS = 128, 32
 ADAPTERS = Adapters(rank=4, alpha=8.0)
