@@ -1,4 +1,4 @@
-"""The default config in plain float32, and under each narrow preset."""
+"""The default config in plain float32, and under each low-precision preset."""
 
 from collections.abc import Callable
 

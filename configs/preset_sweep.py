@@ -1,4 +1,4 @@
-"""`shakespeare` in float32, in bfloat16 mixed precision and under each narrow preset, with three seeds."""
+"""`shakespeare` in float32, in bfloat16 mixed precision and under each low-precision preset, with three seeds."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,9 +8,9 @@ from scaled_training.configs import shakespeare
 
 get_config = shakespeare.get_config
 
-_NARROW = st.Format("bfloat16")
+_BFLOAT16 = st.Format("bfloat16")
 MIXED_PRECISION = dataclasses.replace(
-    st.Policy.of("fp32"), activations=_NARROW, operands=_NARROW, gradient_operands=_NARROW
+    st.Policy.of("fp32"), activations=_BFLOAT16, operands=_BFLOAT16, gradient_operands=_BFLOAT16
 )
 
 

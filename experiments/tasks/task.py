@@ -40,7 +40,7 @@ class Input(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Unread:
-    """A float32 parameter that is still in its file. `read` may return it in a narrower float type."""
+    """A float32 parameter that is still in its file. `read` may return it in a 16-bit type."""
 
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]

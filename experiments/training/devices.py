@@ -59,7 +59,7 @@ class Devices:
         return {name: put(array, self._along(axis)) for name, array in batch.items()}
 
     def gather(self, params: PyTree) -> PyTree:
-        """Whole parameters on every device. Inside `autoscale` it is their narrow data that moves."""
+        """Whole parameters on every device. Inside `autoscale` it is their quantized data that moves."""
         if not self.fsdp:
             return params
         return jax.tree.map(lambda leaf: _gather(leaf, self.replicated, self.param_sharding(leaf.shape)), params)

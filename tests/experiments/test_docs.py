@@ -12,7 +12,8 @@ from scaled_training.experiments import load_config, load_params, load_variables
 from scaled_training.experiments.config.loading import config_of, load_config_file
 from scaled_training.experiments.sweeps import plan_sweep
 
-PAGE = (Path(__file__).parents[2] / "docs" / "experiments.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "experiments.md").read_text()
 
 
 def saved_example(heading, folder):
@@ -42,5 +43,8 @@ def test_the_sweep(tmp_path):
     assert plan_sweep(module, config_of(module))[3].folder == "policy=fp8,seed=0"
 
 
-def test_every_field_is_described():
-    assert [name for name in load_config("default") if f"| `{name}` |" not in PAGE] == []
+@pytest.mark.parametrize("config", ["default", "shakespeare", "finetune_llama"])
+def test_every_field_is_described(config):
+    pages = PAGE + (DOCS / "language.md").read_text() * (config != "default")
+    described = " ".join(re.findall(r"(?m)^\| (.*?) \|", pages))
+    assert [name for name in load_config(config) if f"`{name}`" not in described] == []

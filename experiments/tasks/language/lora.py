@@ -20,9 +20,9 @@ def base_patterns(params: nnx.State) -> tuple[str, ...]:
 
 
 def adapted_policy(policy: st.Policy, head: str) -> st.Policy:
-    """Spares the adapters' products and the frozen head from 8 bits. The user's own overrides still win.
+    """Spares the adapters' matmuls and the frozen head from 8 bits. The user's own overrides still win.
 
-    A head is multiplied in 16 bits anyway, and an adapter's products are too thin to gain from fewer.
+    A head is multiplied in 16 bits anyway, and an adapter's matmuls are too thin to gain from fewer.
     """
     spared = {head: st.Policy.of("fp16")} if policy.frozen.bits <= 8 else {}
     if policy.operands.bits <= 8:

@@ -172,8 +172,8 @@ class LanguageTask(Task):
             self.frozen = base_patterns(self.abstract_params)
             self.policy = self.policy and adapted_policy(self.policy, architecture.head_name)
         self.total_steps = config.num_steps or 0  # until there is data to train on
-        is_narrow = self.policy is not None and self.policy.activations.bits <= 16
-        self.fuses_attention = is_narrow and has_fused_attention(jax.local_devices()[0])
+        has_16_bits = self.policy is not None and self.policy.activations.bits <= 16
+        self.fuses_attention = has_16_bits and has_fused_attention(jax.local_devices()[0])
 
     @functools.cached_property
     def _abstract_model(self) -> tuple[nnx.GraphDef, nnx.State]:

@@ -50,7 +50,7 @@ def read_rows(path: Path, encoding: str | None, dialect: Dialect, progress: Prog
                     "text in separate rows. If they are text, put those two cells in quotes and double the quotes "
                     "inside them. If they enclose a cell, put the names in the first row in quotes too."
                 )
-            if "".join(cells).strip() and (line, cells[0]) != (1, "sep="):
+            if any(map(str.strip, cells)) and (line, cells[0]) != (1, "sep="):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:

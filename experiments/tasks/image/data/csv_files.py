@@ -4,6 +4,7 @@ import collections
 import csv
 import itertools
 import math
+import operator
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -49,7 +50,7 @@ def read_csv(path: Path, split: str, options: Options) -> Split:
     is_named = options.label_column or header[columns[0]] in _LABEL_NAMES
     if split == "train" and not is_named and len(set(labels)) == len(labels) > 10:
         raise UserError(f"{path}: no two rows share a label in column {columns[0] + 1}. {_ASK}")
-    if not is_set_apart and _may_be_labels(pixels[:, -1], labels):
+    if not is_set_apart and _may_be_labels(pixels[:, -1:].ravel(), labels):
         raise UserError(f"{path} doesn't say if its labels are in column 1 or in column {len(header)}. {_ASK}")
     return Split.of(pixels, np.array(labels), path, path)
 
@@ -136,13 +137,14 @@ def _columns(names: Sequence[str], wanted: str, path: Path) -> tuple[list[int], 
 
 def _values(rows: Sequence[Row], columns: Sequence[int], width: int, path: Path) -> np.ndarray:
     numbers, values, last = _Numbers(), np.empty((len(rows), len(columns))), max(columns)
+    used = operator.itemgetter(*columns)
     for row, (number, cells) in zip(values, rows, strict=True):
         if not last < len(cells) <= width:
             raise UserError(
                 f"{path}, line {number}: its width is {len(cells)}, not {width} values. The file is truncated, "
                 "a row ends in empty cells, or one of those rows is not an image: mend or remove it."
             )
-        row[:] = np.fromiter(map(numbers.__getitem__, map(cells.__getitem__, columns)), float, len(columns))
+        row[:] = np.fromiter(map(numbers.__getitem__, used(cells)), float, len(columns))
         if not np.isfinite(row).all():
             column = columns[int(np.isfinite(row).argmin())]
             cell = repr(cells[column][:30]) if cells[column].strip() else "an empty cell"

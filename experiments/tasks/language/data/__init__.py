@@ -1,5 +1,6 @@
 """From a user's files to rows of tokens.
 
-`sources` finds the files, `files` and `text` read them, `records` says what a record means, `examples` makes tokens of
-it, `store` keeps those on disk, and `corpus` and `packing` cut them into rows. `dataset` joins these steps.
+`sources` finds the files, `files` reads them, `records`, `messages` and `marks` say what a record means, `examples`
+makes tokens of it, `store` keeps those on disk, and `corpus` and `packing` cut them into rows.
+`dataset` joins these steps.
 """

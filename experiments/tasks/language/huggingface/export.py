@@ -120,11 +120,11 @@ def _factors(params: nnx.State) -> dict[str, list[np.ndarray]]:
 def _by_key(path: tuple[Any, ...], value: Any) -> Tensors:
     """A parameter's float32 values, one layer at a time."""
     for layer, key in enumerate(keys_of(path, value.shape)):
-        yield key, np.asarray(_widened_layer(value, layer) if is_stacked(path) else _widened(value))
+        yield key, np.asarray(_dequantized_layer(value, layer) if is_stacked(path) else _dequantized(value))
 
 
-_widened = jax.jit(st.asarray)
-_widened_layer: Callable[[Any, int], jax.Array] = jax.jit(lambda value, layer: st.asarray(value)[layer])
+_dequantized = jax.jit(st.asarray)
+_dequantized_layer: Callable[[Any, int], jax.Array] = jax.jit(lambda value, layer: st.asarray(value)[layer])
 
 
 def _encoded(weights: Weights, values: Tensors, format: str) -> Tensors:
