@@ -63,4 +63,7 @@ def _has_a_row_on_each_line(path: Path, encoding: str | None, delimiter: str) ->
     """Whether the file is also a table if its quotes are mere text."""
     lines = (line for line in read_lines(path, encoding) if line.strip() and not line.startswith("sep="))
     first = next(lines)
-    return '"' not in first and all(line.count(delimiter) == first.count(delimiter) for line in lines)
+    padding = f"{delimiter}\n"  # A row may end in empty cells.
+    count = first.rstrip(padding).count(delimiter)
+    fits = (line.rstrip(padding).count(delimiter) <= count <= line.count(delimiter) for line in lines)
+    return '"' not in first and all(fits)

@@ -129,6 +129,7 @@ def test_what_cannot_be_read_is_refused_by_file_and_line(preview, save, name, co
 def test_stray_quotes_do_not_join_rows(preview, save, delimiter, header):
     rows = [("Who?", '"To be'), ("Two?", "2"), ("Tall?", '5 feet 11"'), ("Four?", "4")]
     lines = [delimiter.join(row[-len(header) :]) for row in [header, *rows]]
+    lines[2] += delimiter * (len(header) > 1)
     with pytest.raises(UserError, match='line 2: a " here and one on line 4'):
         preview(save("data.tsv", "\n".join(lines)))
     quoted_names = delimiter.join(f'"{name}"' for name in header)

@@ -10,7 +10,7 @@ from .values import Fields, shown
 FLAGS = dict.fromkeys(["weight", "train", "training", "trainable", "loss", "loss_mask"], True) | {"masked": False}
 _RATINGS = ("label", "kto_tag")  # Preference data marks a bad reply with these.
 # In another name, such a word may mean either: a `mask` of 1 keeps a turn in some trainers, and drops it in others.
-_DOUBTFUL = re.compile(r"(?<![a-z])(loss|mask|train|learn|weight|ignor|skip|exclud|label)")
+_DOUBTFUL = re.compile(r"((?<![a-zA-Z])|(?=[A-Z]))(?i:loss|mask|train|learn|weight|ignor|skip|exclud|label)")
 _TRUTH = {"true": True, "1": True, "false": False, "0": False, "0.0": False}
 _MEDIA = re.compile(r"(image|audio|video)(s|_urls?|_paths?)?|attachments")
 
@@ -23,7 +23,7 @@ def take_flags(turn: Fields) -> dict[str, bool]:
             raise UserError(f"A message has the {name} {shown(value)}. It must be 1 or true, or 0 or false.")
         if name in FLAGS:
             flags[name] = turn.pop(name) == FLAGS[name]
-        elif _DOUBTFUL.search(name.lower()) and _may_be_a_flag(value):
+        elif _DOUBTFUL.search(name) and _may_be_a_flag(value):
             raise UserError(
                 f"A message has {name!r}, which may say what is to be learned. Turns are learned whole: mark one "
                 "with \"train\": false, or use 'segments'. If the field means something else, rename it."

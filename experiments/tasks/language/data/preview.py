@@ -13,6 +13,8 @@ from .packing import piece_ends, positions_alone
 from .prepare import fitting_length, within_a_row
 from .reading import Encoder
 
+_CONTEXT_TOKENS = 16  # Decoding from before a word keeps its leading space.
+
 
 def preview(dataset: Dataset, encoder: Encoder, max_length: int, sequence_length: int | None, count: int) -> str:
     reading = dataset.reading()
@@ -37,12 +39,16 @@ def shown(example: Example, tokenizer: Tokenizer) -> str:
     is_learned = np.concatenate([[False], example.is_target[1:]])
     is_aside = visible_until(positions_alone(example)) < len(example.tokens)
     edges = np.flatnonzero(np.diff(is_learned) | np.diff(is_aside)) + 1
-    text, decoded = "", ""
+
+    def decoded(start: int, end: int) -> str:
+        """A character that an edge splits goes after it."""
+        text = tokenizer.decode(example.tokens[start:end].tolist())
+        return text.rstrip("\ufffd") if end < len(example.tokens) else text
+
+    text = ""
     for start, end in itertools.pairwise([0, *edges, len(example.tokens)]):
-        # Decoding from the start keeps a word's leading space. A character that an edge splits goes after it.
-        longer = tokenizer.decode(example.tokens[:end].tolist())
-        longer = longer.rstrip("\ufffd") if end < len(example.tokens) else longer
-        run, decoded = longer[len(decoded) :], longer
+        context = max(0, start - _CONTEXT_TOKENS)
+        run = decoded(context, end)[len(decoded(context, start)) :]
         run = f"«{run}»" if is_learned[start] else run
         text += f"⟦{run}⟧" if is_aside[start] else run
     return text.replace("⟧⟦", "")

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from ....errors import UserError
-from .marks import FLAGS, check_is_only_text, check_is_wanted
+from .marks import FLAGS, check_is_only_text, check_is_wanted, take_flags
 from .messages import Conversation, Message, check_says_something, conversation, is_parts, other_fields, text_of
 from .text import normalized
 from .values import Fields, check_depth, parsed, shown
@@ -193,7 +193,8 @@ def _segments(given: Any) -> list[Segment]:
     for each in parsed(given, "segments", list):
         if not (isinstance(each, dict) and isinstance(each.get("text"), str) and each.get("label") in (True, False)):
             raise UserError(f'{shown(each)} is not a segment, such as {{"label": true, "text": "..."}}.')
-        segments.append(Segment(normalized(each["text"]), bool(each["label"])))
+        flags = take_flags({name: x for name, x in each.items() if name != "label" and x is not None})
+        segments.append(Segment(normalized(each["text"]), bool(each["label"]) and all(flags.values())))
     if not any(segment.is_learned and segment.text.strip() for segment in segments):
         raise UserError("No segment with text has the label true, so there is nothing to learn. Remove the record.")
     return segments
