@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,48 +15,35 @@ import optax
 from flax import nnx
 from ml_collections import ConfigDict
 
-from ...config.loading import field_value, require
-from ...data.image_files import bit_depth_of, is_image, read_images
-from ...data.images import ImageData, Options, Split
-from ...data.listing import walk, warn_of_skipped
-from ...data.load import load_held_out, load_images, locate
+from ...config.fields import Fields
 from ...errors import UserError, needs_config
-from ...training.devices import say
+from ...processes import say
 from ...workdir.files import to_csv, to_json
+from ..readers.listing import walk, warn_of_skipped
 from ..task import Aux, Batch, Input, PyTree, Task
 from .classifier import Classifier, check_model_args
+from .data.image_files import is_image, read_images
+from .data.images import ImageData, Options, Split
+from .data.load import load_held_out, load_images, locate
+from .fields import IMAGE_FIELDS, OPTIMIZERS
 from .inputs import FILE, Inputs
 from .models import MODELS
 
-_OPTIMIZERS: dict[str, Callable[[ConfigDict], optax.GradientTransformation]] = {
-    "sgd": lambda config: optax.sgd(config.learning_rate, config.momentum or None),
-    "adam": lambda config: optax.adam(config.learning_rate),
-    "adamw": lambda config: optax.adamw(config.learning_rate),
-}
-
 
 class ImageTask(Task):
-    data_fields = ("dataset", "label_column")
     needed_files = (FILE,)
     predictions_file = "predictions.csv"
 
     held_out: Split
 
     @classmethod
+    def config_fields(cls, config: ConfigDict) -> Fields:
+        return IMAGE_FIELDS
+
+    @classmethod
     def check_config(cls, config: ConfigDict) -> None:
-        require(config, "num_epochs", at_least=1)
-        require(config, "momentum", at_least=0, below=1)
-        require(config, "validation_fraction", at_least=0, below=1)
-        if isinstance(field_value(config, "optimizer"), optax.GradientTransformation):
-            raise UserError(
-                "config.optimizer is an optimizer, which would ignore learning_rate. "
-                "Give a function that makes one from it, such as optax.adam or lambda rate: optax.adam(rate, b1=0.8)."
-            )
-        for name, built_in in (("model", MODELS), ("optimizer", _OPTIMIZERS)):
-            if not callable(field_value(config, name)):
-                require(config, name, one_of=built_in)
         if not isinstance(_model(config), nn.Module | nnx.Module):
-            check_model_args(_model(config), field_value(config, "model_args"))
+            check_model_args(_model(config), config.model_args)
         locate(config.dataset)
 
     def __init__(self, config: ConfigDict) -> None:
@@ -72,7 +59,7 @@ class ImageTask(Task):
         self.total_steps = config.num_epochs * self.steps_per_epoch
         self.data_fingerprint = data.fingerprint()
         self.held_out = data.test
-        self._expect(Inputs.of(data))
+        self._expect(Inputs.of(data, config.bit_depth))
 
     @classmethod
     def output_names(cls, config: ConfigDict) -> tuple[str, ...]:
@@ -86,7 +73,8 @@ class ImageTask(Task):
     def for_finished_run(cls, config: ConfigDict, workdir: Path, dataset: str | None) -> "ImageTask":
         if isinstance(config.model, str) and config.model not in MODELS:
             raise needs_config("model", config.model)
-        inputs = Inputs.load(workdir) if (workdir / FILE).exists() else Inputs.of(_training_data(config))
+        inputs = Inputs.load(workdir) if (workdir / FILE).exists() else Inputs.of(_training_data(config), 0)
+        config.bit_depth = config.bit_depth or inputs.bit_depth
         with config.ignore_type():
             config.optimizer = "sgd"  # Never used. The run's own may be a function that config.json only names.
         task = cls.__new__(cls)
@@ -94,9 +82,7 @@ class ImageTask(Task):
         if dataset is None:
             task._expect(inputs.for_pixels(255, "image files"))
             return task
-        alike = dataclasses.replace(
-            _options(config), image_shape=inputs.image_shape, class_names=inputs.class_names, bit_depth=inputs.bit_depth
-        )
+        alike = dataclasses.replace(_options(config), image_shape=inputs.image_shape, class_names=inputs.class_names)
         task.held_out = split = inputs.numbered(load_held_out(dataset, alike))
         say(f"Scoring {len(split):,} images from {split.images_source}.")
         task._expect(inputs.for_pixels(split.largest_pixel(), split.images_source))
@@ -122,7 +108,7 @@ class ImageTask(Task):
     def optimizer(self) -> optax.GradientTransformation:
         if callable(self.config.optimizer):
             return self.config.optimizer(self.config.learning_rate)
-        return _OPTIMIZERS[self.config.optimizer](self.config)
+        return OPTIMIZERS[self.config.optimizer](self.config)
 
     def train_batch(self, step: int) -> dict[str, np.ndarray]:
         epoch, position = divmod(step, self.steps_per_epoch)
@@ -152,10 +138,9 @@ class ImageTask(Task):
         paths, names = _image_files(input), self.inputs.class_names
         logits_of = jax.jit(self.under_policy(lambda p, v, batch: self.classifier(p, v, self._pixels(batch))[0]))
         size = min(len(paths), self.config.batch_size // self.config.accumulation_steps)
-        depth = bit_depth_of(paths, self.inputs.bit_depth)
         rows: list[tuple[Any, ...]] = [("file", "label", "probability")]
         for start in range(0, len(paths), size):
-            images = read_images(paths[start : start + size], self.inputs.image_shape, depth, input)
+            images = read_images(paths[start : start + size], self.inputs.image_shape, self.config.bit_depth, input)
             logits = logits_of(params, variables, {"image": images[np.arange(size) % len(images)]})
             probabilities = np.asarray(jax.nn.softmax(logits[:, : len(names)].astype(jnp.float32)))
             for path, row in zip(paths[start : start + size], probabilities, strict=False):
@@ -168,9 +153,7 @@ class ImageTask(Task):
 
 
 def _options(config: ConfigDict) -> Options:
-    return Options(
-        **{name: field_value(config, name) for name in ("label_column", "image_size", "validation_fraction")}
-    )
+    return Options(config.label_column, config.image_size, config.validation_fraction, config.bit_depth)
 
 
 def _training_data(config: ConfigDict) -> ImageData:

@@ -13,14 +13,12 @@ import optax
 from flax import nnx
 from ml_collections import ConfigDict
 
-from scaled_training.transform.compat import RUN_ONCE
-
+from ...config.fields import Fields
 from ...errors import UserError
-from ...training.devices import say
-from ...training.state import Unread
+from ...processes import say
 from ...workdir.files import write_text
-from ...workdir.folder import read_summary
-from ..task import Aux, Batch, Input, PyTree, Task
+from ...workdir.saved_run import SavedRun
+from ..task import RUN_ONCE, Aux, Batch, Input, PyTree, Task, Unread
 from .attention import has_fused_attention
 from .data.corpus import Corpus
 from .data.dataset import Dataset
@@ -31,7 +29,7 @@ from .data.reading import Encoder
 from .data.text import normalized
 from .decoder import Adapters, Decoder
 from .extra import needing_the_extra
-from .fields import check_fields, workdir_of
+from .fields import CHARACTER_FIELDS, FINE_TUNING_FIELDS, check_together
 from .llama import LlamaArchitecture
 from .lora import adapted_policy, base_patterns
 from .loss import row_scores
@@ -54,16 +52,6 @@ class LanguageTask(Task):
     evaluate_first = True
     keeps_best = True
     speed_unit = "tokens"
-    data_fields = ("dataset", "validation_dataset", "text_encoding", "text_field", "prompt_field", "skip_bad_records")
-    resumable_fields = (
-        "remat",
-        "export",
-        "export_checkpoint",
-        "sample_prompt",
-        "sample_temperature",
-        "sample_tokens",
-    )
-
     needed_files = (VOCABULARY_FILE, "summary.json", "model/*.json", "model/*.jinja", "model/*.model", "model/*.txt")
 
     data_fingerprint = ""  # Without the data.
@@ -88,8 +76,12 @@ class LanguageTask(Task):
         self.data_fingerprint = corpus.fingerprint()
 
     @classmethod
+    def config_fields(cls, config: ConfigDict) -> Fields:
+        return FINE_TUNING_FIELDS if "pretrained" in config else CHARACTER_FIELDS
+
+    @classmethod
     def check_config(cls, config: ConfigDict) -> None:
-        check_fields(config)
+        check_together(config)
 
     @classmethod
     def preview(cls, config: ConfigDict, count: int) -> str:
@@ -114,7 +106,7 @@ class LanguageTask(Task):
             field = "validation_dataset" if self.config.validation_dataset else "dataset"
             inputs["validation data"] = Input(field, self.corpus.validation_fingerprint())
         if self.pretrained:
-            inputs["base model"] = Input("pretrained", self.pretrained.fingerprint())
+            inputs |= {name: Input("pretrained", digest) for name, digest in self.pretrained.digests().items()}
         return inputs
 
     @classmethod
@@ -143,7 +135,7 @@ class LanguageTask(Task):
             task._use_pretrained(str(workdir.resolve() / "model") if uses_export else config.pretrained)
         else:
             task._use_characters(CharacterTokenizer.load(workdir))
-        summary = read_summary(workdir) or {}
+        summary = SavedRun(workdir).summary or {}
         task.is_chat = summary.get("chat", False)
         if uses_export and task.pretrained and "base_stop_ids" in summary:  # Data is to be read as in training.
             task.pretrained.tokenizer.stop_at(summary["base_stop_ids"])
@@ -154,7 +146,7 @@ class LanguageTask(Task):
         if "pretrained" in config:
             self._use_pretrained(config.pretrained, with_weights)
         elif config.init_from:  # Another run's embeddings only make sense with its numbering of the characters.
-            self._use_characters(CharacterTokenizer.load(workdir_of(config.init_from)))
+            self._use_characters(CharacterTokenizer.load(SavedRun.around(config.init_from).workdir))
         else:
             self._use_characters(CharacterTokenizer("".join(dataset.characters() for dataset in datasets)))
 
@@ -180,8 +172,8 @@ class LanguageTask(Task):
             self.frozen = base_patterns(self.abstract_params)
             self.policy = self.policy and adapted_policy(self.policy, architecture.head_name)
         self.total_steps = config.num_steps or 0  # until there is data to train on
-        is_narrow = self.policy is not None and self.policy.activations.bits <= 16
-        self.fuses_attention = is_narrow and has_fused_attention(jax.local_devices()[0])
+        has_16_bits = self.policy is not None and self.policy.activations.bits <= 16
+        self.fuses_attention = has_16_bits and has_fused_attention(jax.local_devices()[0])
 
     @functools.cached_property
     def _abstract_model(self) -> tuple[nnx.GraphDef, nnx.State]:
