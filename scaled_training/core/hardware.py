@@ -52,7 +52,7 @@ def _nvidia(name: str, capability: float, pattern: str, **facts: Any) -> Chip:
 
 # The break-even sizes of Hopper and Ampere are from the benchmark's modelled times. The others are not tuned: each is
 # Hopper's or Ampere's, by whether the chip is fastest in FP8 or in INT8.
-_FP8_CHIP: Any = {"fastest": _FP8, "break_even": 512}
+_FP8_CHIP: Any = {"fastest": _FP8, "break_even": 600}
 _INT8_CHIP: Any = {"fastest": _INT8, "break_even": 1024}
 
 # The first pattern that matches wins. The TPUs' units are those of JAX's `tpu_info.py`.
