@@ -140,11 +140,11 @@ def states():
     """Made and stepped in each way that stores a parameter."""
     fresh, assigned = create(), create()
     assigned.params["kernel"][0] = 0.3
-    replaced = fresh.replace(params=PARAMS)
+    replaced = [fresh.replace(params=each) for each in (PARAMS, edited(fresh.params, lambda x: x * jnp.ones(40)))]
     transforms = step, st.autoscale(step), st.autoscale(step_in_a_branch)
     made_inside = jax.jit(st.autoscale(create, policy="fp8"))(st.as_scaled_array(PARAMS))
     assert jax.tree.structure(made_inside.params) == jax.tree.structure(fresh.params)
-    stepped = [jax.jit(each)(fresh) for each in transforms] + [jax.jit(st.autoscale(step))(replaced)]
+    stepped = [jax.jit(each)(fresh) for each in transforms] + [jax.jit(st.autoscale(step))(x) for x in replaced]
     return [fresh, assigned, made_inside, create(policy="fp16", frozen="kernel"), *stepped]
 
 

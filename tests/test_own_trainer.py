@@ -239,3 +239,12 @@ def test_a_moment_is_converted_by_its_values():
     converted = st.as_scaled_array(moment)
     assert converted.data.dtype == jnp.float16
     np.testing.assert_array_equal(converted, np.full(X.shape, 3.0))
+
+
+def test_nnxs_own_optimizer_goes_on_with_moments_that_were_unpacked():
+    model = nnx.Linear(32, 64, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, st.optim.dynamic_rescale(optax.adam(0.03), "fp8", packed=True), wrt=nnx.Param)
+    optimizer.opt_state = nnx.data(st.asarray(optimizer.opt_state))
+    step = nnx.jit(nnx_step)
+    assert step(model, optimizer) > step(model, optimizer)
+    assert optimizer.opt_state.inner_state[0].mu["kernel"].dtype == jnp.bfloat16

@@ -72,15 +72,19 @@ def _store_param(leaf: Any, path: Path, policy: Policy, frozen: bool, origin: st
 
 
 def requantized(params: Any, policy: Policy, frozen: Collection[Path]) -> Any:
-    """The parameters, with any that a user has replaced by a plain array stored again."""
+    """The parameters, with any stored again that a user has replaced by a plain array, or given float32 data."""
 
     def convert(keys: Any, leaf: Any) -> Any:
-        if is_scaled(leaf) or not storage.is_float(leaf):
-            return leaf
         path = path_of(keys)
 
         def store(x: Any) -> Any:
-            return x if is_scaled(x) else _store_param(x, path, policy, path in frozen, _origin(x))
+            return _store_param(x, path, policy, path in frozen, _origin(x)) if is_edited(x) else x
+
+        def is_edited(x: Any) -> bool:
+            if not is_scaled(x):
+                return storage.is_float(x)
+            is_float32 = x.layout.policy == policy and x.data.dtype == jnp.float32
+            return is_float32 and parameter_format(policy, path, x.shape, x.frozen).bits < 32
 
         return narrowing.request(leaf, store) if markers.inside_autoscale() else store(leaf)
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from flax import nnx
 from jax.dtypes import float0
 
 from ..core import storage
@@ -141,6 +142,8 @@ class _Wrapper:
     @policy_scope("fp32")
     def propose(self, updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Proposal:
         form = self._form((params, state.inner_state))
+        if form is Form.PACKED and isinstance(params, nnx.State):
+            form = Form.PLAIN  # for a moment that a user has unpacked: `nnx.Optimizer` can't split its variable again
         grads, params, structure = as_float32(updates), as_float32(params), jax.tree.structure(updates)
         with _nested_in(form):
             moments = self._storage(form, params if _holds_only_arrays(params) else grads)
