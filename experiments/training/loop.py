@@ -14,12 +14,12 @@ import jax
 from tqdm import tqdm
 
 from ..errors import Interrupted
+from ..processes import is_primary, on_primary, say
 from ..workdir.checkpoints import Checkpoints
 from ..workdir.logs import Logs
 from ..workdir.run_folder import RunFolder
 from ..workdir.signals import caught_signals
 from ..workdir.tensors import log2_scales
-from .devices import is_primary, on_primary, say
 from .state import State
 from .steps import Steps
 
@@ -170,7 +170,7 @@ class Loop:
             say(
                 f"step {step}: " + ", ".join(f"{name} {value:,.{_decimals(value)}f}" for name, value in metrics.items())
             )
-        scales = log2_scales(self.state)
+        scales = log2_scales(self.state.arrays())
         on_primary(lambda: self._logs.write(step, metrics, scales))
         self._restart_clock()
         return metrics
