@@ -67,7 +67,6 @@ pin_p = _hint("pin", cpu=_divide_by_one)
 recompute_p = _hint("recompute", cpu=lambda x: lax.reduce_precision(x, exponent_bits=8, mantissa_bits=23))
 after_p = _hint("after", cpu=_wait)
 _keep_rounded_p = _hint("keep_rounded", lax.optimization_barrier, cpu=_same)
-behind_p = _hint("behind", lambda x, other: lax.optimization_barrier((x, other))[0], cpu=_same)
 _row_major_p = _hint("row_major")
 
 
@@ -135,11 +134,6 @@ def just_in_time(x: jax.Array, other: jax.Array) -> jax.Array:
     """x, an operand. A CPU multiplies float32 copies, and a large one is not made before the other operand."""
     is_local = not any(explicit_spec(other)) and varying_axes(x) == varying_axes(other)
     return after(x, other) if x.size > LARGE and is_local else x
-
-
-def behind(x: jax.Array, other: jax.Array) -> jax.Array:
-    """x, but on a GPU not before `other`. XLA merges independent kernels there into large ones, each compiled anew."""
-    return behind_p.bind(x, other)
 
 
 def kept_rounded(x: jax.Array) -> jax.Array:

@@ -187,10 +187,6 @@ def _after(op: Op[Step], x: Value, stored: Value) -> list[Value]:
     return [x if held is None else x.holding(storage.after_storing(x.data, held))]
 
 
-def _behind(op: Op[Step], x: Value, stored: Value) -> list[Value]:
-    return [x.holding(scheduling.behind(x.data, stored.data))]
-
-
 def _scatter_add(op: Op[Step], *values: Value) -> list[Value]:
     """One update for each row, as in a cross-entropy's gradient, is a selection, which fuses. A scatter doesn't."""
     if not _updates_each_row_once(op.step):
@@ -230,6 +226,5 @@ RULES: dict[type[Step], Rule] = {
 }
 _BY_PRIMITIVE: dict[Any, Rule] = {
     scheduling.after_p: _after,
-    scheduling.behind_p: _behind,
     primitives.scatter_add_p: _scatter_add,
 }
