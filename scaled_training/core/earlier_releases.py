@@ -1,8 +1,8 @@
-"""All that the library knows about the forms that earlier releases saved. Nothing else refers to them.
+"""All that the library knows about the forms that earlier releases saved.
 
 | Release | What it saved in another way |
 |---|---|
-| 1 | A pickled `ScaledArray` has a `block_size` and no layout. |
+| 1 | A pickled `ScaledArray` has a `block_size` and no layout. A `Policy` lacks fields, which take their defaults. |
 | 1, 2 | In an Orbax checkpoint a scale's name doesn't give its format, and there is no guard. |
 | 2 | A pickled layout has False for no policy. |
 | 1, 2, 3 | A parameter's float16 data fills the type's range. In an Orbax checkpoint a tensor's scale is a float32. |

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,22 +79,6 @@ class Layout(NamedTuple):
     def like(self, other: Layout) -> Layout:
         """This layout, for the same parameter as the other."""
         return self._replace(frozen=other.frozen, origin=other.origin, policy=other.policy)
-
-    def to_json(self) -> str:
-        """All but the policy, which reading the data doesn't need."""
-        format = self.named_format
-        named = format and {"dtype": format.grid.name, "scale": format.scale, "signed": format.signed}
-        fields = self._asdict() | {"named_format": named}
-        del fields["policy"]
-        return json.dumps(fields)
-
-    @classmethod
-    def from_json(cls, text: str) -> Layout:
-        fields = json.loads(text)
-        size, named = fields.pop("block_size"), fields.pop("named_format")
-        size = tuple(size) if isinstance(size, list) else size
-        named = named and Format(block_size=size, **named)
-        return cls(size, named, fields["padding"], fields["frozen"], fields["origin"])
 
 
 def read_scale_key(key: str) -> tuple[Any, str | None, bool]:
