@@ -63,8 +63,11 @@ def uniform(noise: jax.Array) -> jax.Array:
 
 def noise_bits(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """uint32 of `shape`. The upper bits are the well-mixed ones."""
-    # The seed comes first. XLA would merge the kernels of all tensors of a shape, to share a part that has no seed.
-    counter = jnp.broadcast_to(seed, shape)
-    for axis in range(len(shape)):
-        counter = (counter + lax.broadcasted_iota(jnp.uint32, shape, axis)) * _GOLDEN_RATIO
-    return _mix(counter)
+    # The hash is of `index * _GOLDEN_RATIO + seed`. XLA would compute the index once for all tensors of a shape, and
+    # merge their kernels. So the rows are counted from the seed, and the last line takes that offset out again.
+    index, offset = jnp.broadcast_to(seed, shape), 1
+    for axis, length in enumerate(shape):
+        stride = length if axis else 1
+        index = index * np.uint32(stride) + lax.broadcasted_iota(jnp.uint32, shape, axis)
+        offset *= stride
+    return _mix(index * _GOLDEN_RATIO + jnp.asarray(seed) * np.uint32((1 - offset * int(_GOLDEN_RATIO)) % 2**32))
