@@ -40,7 +40,7 @@ class Format:
         grid = _checked_grid(dtype, has_blocks=block_size is not None)
         if scale not in (None, "e4m3") or (scale and (block_size is None or grid.name != "e2m1")):
             raise ValueError(f"`scale` must be None for powers of two, or 'e4m3' for blocks of e2m1; got {scale!r}.")
-        can_be_unsigned = grid.has_nan and grid.ceiling is not None
+        can_be_unsigned = not grid.needs_blocks and grid.ceiling is not None
         object.__setattr__(self, "dtype", grid.dtype)
         object.__setattr__(self, "block_size", _checked_block_size(block_size))
         object.__setattr__(self, "scale", scale)
@@ -81,18 +81,18 @@ class Format:
     @property
     def underflow_gain(self) -> float:
         """In an unsigned float, an x below the normal range is held as `-x * underflow_gain`. Otherwise 1."""
-        if self.signed or not self.grid.has_nan:
+        if self.signed or self.grid.needs_blocks:
             return 1.0
         return 2.0 ** math.floor(math.log2(self.largest / self.grid.smallest_normal))
 
     @property
     def is_integer_rows(self) -> bool:
         """Whether this is int8 without blocks, which only a matmul's operands can be."""
-        return not (self.block or self.grid.has_nan)
+        return not (self.block or self.grid.is_float)
 
     @property
     def is_rounded_by_product(self) -> bool:
-        """Whether each matmul rounds such an operand for itself, as blocks and integers depend on its contraction."""
+        """Whether each matmul quantizes such an operand for itself, as blocks and integers depend on its contraction."""
         return bool(self.block) or self.is_integer_rows
 
     def check_storable(self) -> None:
@@ -105,7 +105,7 @@ class Format:
             return self
         if ndim:
             return dataclasses.replace(self, block_size=self.block[-1])
-        return Format(self.dtype if self.grid.has_nan else jnp.float16, signed=self.signed)
+        return Format(jnp.float16 if self.grid.needs_blocks else self.dtype, signed=self.signed)
 
     def __str__(self) -> str:
         parts = [self.grid.name, "x".join(map(str, self.block)), self.scale]
@@ -118,7 +118,7 @@ class Format:
             "signed": None if self.underflow_gain == 1 else False,
         }
         given = "".join(f", {name}={value!r}" for name, value in options.items() if value is not None)
-        return f"Format({self.dtype.name if self.grid.has_nan else self.grid.name!r}{given})"
+        return f"Format({self.grid.name if self.grid.needs_blocks else self.dtype.name!r}{given})"
 
 
 def _checked_grid(dtype: Any, has_blocks: bool) -> Grid:
@@ -128,14 +128,14 @@ def _checked_grid(dtype: Any, has_blocks: bool) -> Grid:
         grid = GRIDS.get(np.dtype(_BY_NAME.get(dtype, dtype)))
     except TypeError:
         grid = None
-    if grid is None or not (has_blocks or grid.has_nan or grid.name == "int8"):
+    if grid is None or (grid.needs_blocks and not has_blocks and grid.name != "int8"):
         problem = "can't have the type" if grid is None else "needs a block_size to have the type"
         raise ValueError(_refusal(dtype, problem))
     return grid
 
 
 def _refusal(dtype: Any, problem: str) -> str:
-    alone, blocked = (", ".join(g.name for g in GRIDS.values() if g.has_nan == kind) for kind in (True, False))
+    alone, blocked = (", ".join(g.name for g in GRIDS.values() if g.needs_blocks == kind) for kind in (False, True))
     return f"Scaled data {problem} {dtype!r}. Use one of: {alone}; or with blocks, {blocked}."
 
 

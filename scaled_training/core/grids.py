@@ -50,8 +50,13 @@ class Grid:
 
     @property
     def has_nan(self) -> bool:
-        """Whether a code stands for NaN. A grid without one is stored in blocks, whose scales can be NaN."""
+        """Whether a code stands for NaN. Without one, a block's scale holds it."""
         return self.bits >= 8 and self.is_float
+
+    @property
+    def needs_blocks(self) -> bool:
+        """Whether it has too few values for a stored tensor with one scale."""
+        return self.bits < 8 or not self.is_float
 
     @property
     def is_logarithmic(self) -> bool:

@@ -36,8 +36,8 @@ class Policy:
       weight_operands: if not None, the format of an operand that is a parameter.
       frozen: parameters that aren't trained. None is `params`, but beside operands of 8 bits or fewer it is E4M3, or
         beside int8 ones, int8 in blocks of 32.
-      hadamard_size: if not 0, terms are mixed in groups of this many before rounding, to spread outliers: in the
-        forward product for int8 operands, and in the weight's gradient for operands in blocks.
+      hadamard_size: if not 0, terms are mixed in groups of this many before quantizing, to spread outliers: in the
+        forward matmul for int8 operands, and in the weight's gradient for operands in blocks.
       stochastic_gradients: whether gradient operands in blocks round stochastically. In int8 they always do.
       tuned_for: set by `Policy.auto` to a family of chips. A matmul that 8 bits would not speed up there is bfloat16.
     """

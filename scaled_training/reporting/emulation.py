@@ -1,4 +1,4 @@
-"""Runs a program in float32: as the reference, or with each of its roundings behind a switch.
+"""Runs a program in float32: as the reference, or with a switch on each quantization.
 
 The switches are arguments of the compiled program, so a search tries many settings and compiles once.
 """
@@ -37,7 +37,7 @@ _TYPE_PARAMS = ("new_dtype", "dtype", "preferred_element_type")
 
 @dataclasses.dataclass(frozen=True)
 class Cast:
-    """A line of the user's that computes in a narrow type."""
+    """A line of the user's that computes in fewer than 32 bits."""
 
     source: str
     dtype: str
@@ -70,7 +70,7 @@ def _widened(value: Value) -> Value:
 
 
 def _in_float32(op: Op[Any], values: Sequence[Value]) -> list[Any]:
-    """The step without its narrow types, if its primitive takes any float type."""
+    """The step in float32, if its primitive takes any float type."""
     step, arrays = op.step, [_widened(value).data for value in values]
     if step.has(Trait.CASTS) and _is_short_float(step.result.dtype) and step.result.dtype == step.inputs[0].dtype:
         return arrays
@@ -100,7 +100,7 @@ def _rounded(x: Value, operand: Operand, scale: Value | None = None) -> Value:
 
 
 def _as_planned(op: Op[Any], values: Sequence[Value], exact: jax.Array) -> Value:
-    """What a step that rounds gives."""
+    """The result of a step that quantizes."""
     step = op.step
     if isinstance(step, Round):
         return _rounded(values[0], Operand(step.format), values[1] if step.is_bounded else None)
@@ -163,5 +163,5 @@ def reference(
 def switched(
     switches: Mapping[Suspect, Any], plan: Plan, labels: Labels, arguments: Sequence[Any], constants: Any, seen: Any
 ) -> list[Any]:
-    """Emits the plan. A layer or a cast rounds only if its switch is on."""
+    """Emits the plan. A layer or a cast loses precision only if its switch is on."""
     return _outputs(plan.program, list(map(Value.of, arguments)), constants, switches.__getitem__, seen.layer)

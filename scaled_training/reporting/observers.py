@@ -1,4 +1,4 @@
-"""Observers of an emitted program: one sums up each rounded tensor, and one finds the first non-finite value."""
+"""Observers of an emitted program: one sums up each quantized tensor, and one finds the first non-finite value."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ class Tensors(Planned):
         self._may_not_run = {step for program in branches for step in program.all_steps()}
 
     def _identity(self, step: Step, role: str, format: Format) -> Any:
-        """The same for each use of one rounded operand. Summing it up once halves the program."""
+        """The same for each use of one quantized operand. Summing it up once halves the program."""
         if role not in SIDES or format.is_rounded_by_product or step in self._may_not_run:
             return len(self._seen)
         node = step.inputs[SIDES.index(role)]
@@ -142,7 +142,7 @@ class Tensors(Planned):
 
 
 def _thinned(step: Step, factors: Sequence[jax.Array], result: jax.Array) -> tuple[list[jax.Array], jax.Array]:
-    """Every few rows and columns of a large matmul, so that its float32 twin takes little time or memory."""
+    """Every few rows and columns of a large matmul, so that its float32 reference takes little time or memory."""
     contracting, batch = step.params["dimension_numbers"]
     thinned, strides = [], [1] * len(batch[0])
     for x, *taken in zip(factors, contracting, batch, strict=True):

@@ -33,7 +33,7 @@ class PlanSummary:
       eight_bit_share: the share of all those operations whose operands have 8 bits or fewer, or None if there are none.
       measured_scales: how many tensors take a pass that measures them.
       bounded_scales: how many get their scales from a bound instead.
-      kept: for each value that waits for the backward pass, its `layer`, `shape`, `format` and `bytes`.
+      kept: for each value that is saved for the backward pass, its `layer`, `shape`, `format` and `bytes`.
       outputs: for each result, its `path` and `format`.
       state_bytes: of the arguments that are `ScaledArray`s or belong to a state.
     """
@@ -146,7 +146,7 @@ def _summarize(plan: Plan, labels: Labels) -> PlanSummary:
 
 
 def plan(fn: Callable[..., Any], policy: PolicyLike | None = None) -> Callable[..., PlanSummary]:
-    """Returns a function that gives the formats in which `autoscale` would run `fn`, and what it would keep.
+    """Returns a function that gives the formats in which `autoscale` would run `fn`, and what it would save.
 
         print(st.plan(train_step)(state, batch))
 

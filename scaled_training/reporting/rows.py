@@ -1,4 +1,4 @@
-"""Each layer's own rounding, as rows."""
+"""Each layer's own quantization error, as rows."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _FLOAT16_FULL_PRECISION_RANGE = 2.0**26
 
 @dataclasses.dataclass
 class Tensor:
-    """A rounded tensor (`lhs`, `rhs`, `activation`), or a matmul's `product` against float32's."""
+    """A quantized tensor (`lhs`, `rhs`, `activation`), or a matmul's `product` against float32's."""
 
     layer: Layer
     direction: str

@@ -64,14 +64,14 @@ class Judge:
         return self._trials.errors.is_zero | (self._shaken_all(_FLOAT32_SHAKE) > 0.05)
 
     @functools.cached_property
-    def _touchiness(self) -> np.ndarray:
+    def _sensitivity(self) -> np.ndarray:
         """What rounding the arguments does to each result. It is large for a small sum of large terms."""
         return self._shaken_all(2.0 ** -(self._limits.mantissa_bits + 1))
 
     def _leaf_excess(self, errors: Errors, limits: Limits, excusing: bool = True) -> np.ndarray:
         allowed = limits.of_leaves(errors)
         if np.any(errors.leaves > _MARGIN * allowed):
-            allowed = np.where(self._is_noise, np.inf, np.maximum(allowed, 4 * self._touchiness if excusing else 0))
+            allowed = np.where(self._is_noise, np.inf, np.maximum(allowed, 4 * self._sensitivity if excusing else 0))
         return np.where(self._is_stepwise, 0, np.minimum(errors.leaves, 1e30) / allowed)
 
     def _excess(self, errors: Errors, limits: Limits, excusing: bool = True) -> float:

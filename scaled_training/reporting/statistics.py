@@ -1,4 +1,4 @@
-"""What rounding did to a tensor: reduced on the device, and summed on the host over a loop's iterations."""
+"""What quantizing did to a tensor: reduced on the device, and summed on the host over a loop's iterations."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def reduce_together(arrays: tuple[Any, ...], operations: tuple[Any, ...], axes: 
 
 @dataclasses.dataclass
 class Comparison:
-    """Rounded values against exact ones. Shares are of all entries; errors are over the finite ones."""
+    """Quantized values against exact ones. Shares are of all entries; errors are over the finite ones."""
 
     entries: int = 0
     underflowed: int = 0

@@ -1,4 +1,4 @@
-"""One call of a function, and the ways to run it: under a policy, in float32, and with switches on its roundings."""
+"""One call of a function, and the ways to run it: under a policy, in float32, and with switches on its quantization."""
 
 from __future__ import annotations
 
@@ -116,6 +116,6 @@ class Trials:
         return self._errors(self.programs.reference(self.arrays, sizes))
 
     def with_switches(self, suspects: Sequence[Suspect]) -> Callable[[Collection[Suspect]], Errors]:
-        """A function that gives the errors if only some of the suspects round."""
+        """A function that gives the errors if only some of the suspects are quantized."""
         run = self.programs.compiled(self.programs.policy, Planned(), suspects)
         return lambda on: self._errors(run(self.arrays, np.array([x in on for x in suspects], bool)))

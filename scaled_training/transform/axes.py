@@ -1,4 +1,4 @@
-"""What each axis of a product's factors is for."""
+"""What each axis of a matmul's factors is for."""
 
 import dataclasses
 from typing import Any
@@ -9,7 +9,7 @@ from .registry import Trait
 
 @dataclasses.dataclass(frozen=True)
 class FactorAxes:
-    """A convolution's spatial axes are none of these. Only a ragged product's weights have `groups`."""
+    """A convolution's spatial axes are none of these. Only a ragged matmul's weights have `groups`."""
 
     contracted: tuple[int, ...]
     batch: tuple[int, ...]
@@ -38,7 +38,7 @@ def factor_axes(product: Step) -> list[FactorAxes]:
 
 
 def has_a_vector(product: Step) -> bool:
-    """Whether a factor has no free axis, so that the product is a weighted sum of the other."""
+    """Whether a factor has no free axis, so that the matmul is a weighted sum of the other."""
     return not all(axes.free for axes in factor_axes(product))
 
 

@@ -12,7 +12,7 @@ from .program import Node, Program, Scan, Step
 
 class Observer:
     is_reporting = False  # whether it tells the user what was reached
-    compares = False  # whether rounded operands take their unrounded values along
+    compares = False  # whether quantized operands carry their original values too
 
     def taps(self, program: Program) -> list[Node]:
         """Values inside the program that it wants as results too. `tapped` then gets them."""
@@ -36,10 +36,10 @@ class Observer:
         """A step has run on these `Value`s."""
 
     def rounded(self, step: Step, role: str, format: Format, parts: Callable[[], tuple[Any, Any, Any]]) -> None:
-        """A tensor has been rounded. `parts()` gives its values before and after, and its scale or scales."""
+        """A tensor has been quantized. `parts()` gives its values before and after, and its scale or scales."""
 
     def multiplied(self, op: Any, operands: Sequence[Any], sizes: Sequence[Any], result: Any) -> None:
-        """A product's `Op` has run on these rounded `Value`s, and on any group sizes."""
+        """A matmul's `Op` has run on these quantized `Value`s, and on any group sizes."""
 
     def measured(self, step: Step) -> None:
         """A tensor's maximum has been measured."""

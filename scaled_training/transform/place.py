@@ -25,7 +25,7 @@ class Place:
 
     Attributes:
       layer: the user's own names, such as linen's modules.
-      tags: those that `st.grad` gave a forward product, and that its backward products inherit.
+      tags: those that `st.grad` gave a forward matmul, and that its backward matmuls inherit.
       is_backward: whether the step is in a backward pass.
       is_outermost_backward: whether that pass is inside no other derivative, as a gradient that is only logged is.
       is_recomputed: whether `jax.checkpoint` repeats it there. Such a step counts as forward.

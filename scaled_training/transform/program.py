@@ -50,7 +50,7 @@ class Node:
 
     @property
     def is_tensor(self) -> bool:
-        """Whether it is worth holding in a narrow format."""
+        """Whether it is worth holding in fewer bits."""
         return self.has_type(jnp.float32) and self.size > 1
 
     def has_type(self, kind: Any) -> bool:
@@ -86,7 +86,7 @@ class Origin:
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Step:
-    """One primitive, applied. A step of this very type runs as written, on true values.
+    """One primitive, applied. A step of this very type runs as written, on dequantized values.
 
     Attributes:
       programs: those of a `Call`.
@@ -120,7 +120,7 @@ class Step:
 
     @property
     def is_product(self) -> bool:
-        """Whether it is a matmul or a convolution that a policy applies to."""
+        """Whether it is a matmul or a convolution that a policy applies to. Comments say "matmul" for both."""
         if self.family is not Family.BILINEAR or self._is_entrywise_dot:
             return False
         return all(node.has_type(jnp.floating) and node.size for node in (*self.factors, self.result))
@@ -149,7 +149,7 @@ class Step:
 
     @property
     def factors(self) -> list[Node]:
-        """What a product multiplies. A ragged one reads its group sizes too."""
+        """What a matmul multiplies. A ragged one reads its group sizes too."""
         return self.inputs[:2]
 
     @property

@@ -23,19 +23,19 @@ from . import compat
 class Family(enum.Enum):
     """Primitives that the passes treat alike. The text goes into the operator table."""
 
-    MOVES = "Moves the narrow data and keeps the scale."
-    SELECTS = "Picks among true values. Never rounds."
+    MOVES = "Moves quantized data, and keeps its scale."
+    SELECTS = "Picks among dequantized values."
     ARITHMETIC = "Computes in float32, entry by entry."
     SMOOTH = "The same, for a result that may not fit one scale."
     SENSITIVE = "The same, where small entries or small differences decide the result."
-    COMPARES = "Compares true values, and gives plain booleans."
-    RANKS = "Orders true values."
+    COMPARES = "Compares dequantized values."
+    RANKS = "Orders dequantized values."
     REDUCES = "Accumulates in float32."
-    BILINEAR = "Multiplies operands in the planned formats, and accumulates in float32."
+    BILINEAR = "Multiplies quantized operands, and accumulates in float32."
     CALLS = "Carries scales into the sub-program."
-    COLLECTIVES = "Agrees on a scale across devices, then sends narrow data."
+    COLLECTIVES = "Agrees on a scale across devices, then sends 16-bit data."
     MARKERS = "This library's own annotations."
-    WIDE = "Runs on true values, as written."
+    WIDE = "Runs as written, on dequantized values."
     CUSTOM = "Added with `register_rule`."
 
 
@@ -74,7 +74,7 @@ class Trait(enum.Flag):
     NORMALIZES = enum.auto()  # it has a softmax's exponential and sum inside it
     SUMS_DEVICES = enum.auto()
 
-    # Products
+    # Matmuls
     CONVOLVES = enum.auto()
     RAGGED = enum.auto()  # group sizes follow its two factors
     UNSUPPORTED_PRODUCT = enum.auto()  # it has no rule, and is reported whatever it reads

@@ -30,7 +30,7 @@ def _one_transfer_each(step: Step) -> list[Step]:
 
 
 def _fold_transposes(program: Program) -> None:
-    """XLA transposes a matmul's result for free, but only if no rounding comes in between."""
+    """XLA transposes a matmul's result for free, but only if no quantization comes in between."""
     readers = collections.Counter(program.outputs)
     for step in program.steps:
         readers.update(step.reads())

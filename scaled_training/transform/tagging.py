@@ -1,6 +1,6 @@
-"""Gives each product a scope of its own, before a function is differentiated.
+"""Gives each matmul a scope of its own, before a function is differentiated.
 
-JAX copies a name stack to the backward pass, so each backward product then has its forward twin's tag.
+JAX copies a name stack to the backward pass, so each backward matmul then has the tag of its forward one.
 """
 
 import functools
@@ -42,7 +42,7 @@ def _call_tagged(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def _with_tags(param: Any, numbers: Iterator[int]) -> Any:
-    """A parameter of a call, with tags in any jaxprs that it holds. It is the same object if it has no product."""
+    """A parameter of a call, with tags in any jaxprs that it holds. It is the same object if it has no matmul."""
     if isinstance(param, Jaxpr):
         eqns = [_tagged_equation(eqn, numbers) for eqn in param.eqns]
         return param if _are_same(eqns, param.eqns) else param.replace(eqns=eqns)

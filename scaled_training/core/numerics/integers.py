@@ -1,7 +1,7 @@
 """Matmuls of int8 by int8, summed in int32, with a scale for each row of each operand.
 
-Integers are evenly spaced, so one large entry costs its whole row precision. Two exact rewritings of the product spread
-such entries out before rounding: a Hadamard transform of both operands, and balancing each term between the two.
+Integers are evenly spaced, so one large entry costs its whole row precision. Two exact rewritings of the matmul spread
+such entries out before quantizing: a Hadamard transform of both operands, and balancing each term between the two.
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ def matmul(a: jax.Array, b: jax.Array, numbers: Any, recipe: Recipe, result: Any
         return product.astype(result.dtype).reshape(result.shape)
 
     if any(axis is not None for x in (a, b) for axis in explicit_spec(x)):
-        # Merging sharded axes has no explicit-mode type, so the compiler lays out this one product.
+        # Merging sharded axes has no explicit-mode type, so the compiler lays out this one matmul.
         return jax.sharding.auto_axes(multiply, out_sharding=result.sharding)(a, b)
     return multiply(a, b)
 

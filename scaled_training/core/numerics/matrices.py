@@ -1,4 +1,4 @@
-"""Any `dot_general` as a batch of matrices, for the products that round their own operands."""
+"""Any `dot_general` as a batch of matrices, for the matmuls that quantize their own operands."""
 
 from __future__ import annotations
 

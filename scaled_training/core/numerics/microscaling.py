@@ -22,7 +22,7 @@ _MXFP8, _NVFP4 = Format("e4m3", 32), Format("e2m1", 16, scale="e4m3")
 
 
 class Blocks(NamedTuple):
-    """The narrow values as float32, the blocks' scales, and their product, which bfloat16 holds exactly.
+    """The quantized values as float32, the blocks' scales, and their product, which bfloat16 holds exactly.
 
     The true values are that product times any `outer` scale.
     """
@@ -33,7 +33,7 @@ class Blocks(NamedTuple):
     outer: tuple[jax.Array, ...]
 
 
-# Rounds the left (0) or right (1) operand. The axes are a free one, for blocks with rows, and the contraction.
+# Quantizes the left (0) or right (1) operand. The axes are a free one, for blocks with rows, and the contraction.
 Round = Callable[[int, jax.Array, tuple[int, int]], Blocks]
 
 
@@ -85,7 +85,7 @@ def matmul(
         return product.reshape(result.shape), lhs.outer + rhs.outer
 
     if any(axis is not None for x in (a, b) for axis in explicit_spec(x)):
-        # Merging sharded axes has no explicit-mode type, so the compiler lays out this one product.
+        # Merging sharded axes has no explicit-mode type, so the compiler lays out this one matmul.
         whole = tuple(result.sharding.update(spec=jax.P()) for format in formats if format.scale)
         return jax.sharding.auto_axes(multiply, out_sharding=(result.sharding, whole))(a, b)
     return multiply(a, b)

@@ -1,4 +1,4 @@
-"""Matmuls and convolutions on narrow data, as each platform runs them. Sums are float32."""
+"""Matmuls and convolutions on quantized data, as each platform runs them. Sums are float32."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..hardware import CHIPS
 from ..xla import chips, scheduling
 from . import rounding
 
-# The user's product, called as `product(a, b, result_dtype, precision, **other_changed_params)`.
+# The user's matmul or convolution, called as `product(a, b, result_dtype, precision, **other_changed_params)`.
 Product = Callable[..., jax.Array]
 # By default, a GPU multiplies 11 bits of a float32 operand, and a TPU 8.
 HIGHEST = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
@@ -30,7 +30,7 @@ def matmul(
     """The product of float16, bfloat16 or FP8 data. The two are a pair that some GEMM takes."""
     if a.dtype == jnp.float16:
         if 1 in _sides(a, b, numbers):
-            # XLA writes a product with a vector as multiplications, and would skip the casts before those.
+            # XLA writes a matmul with a vector as multiplications, and would skip the casts before those.
             a, b = scheduling.kept_rounded(a), scheduling.kept_rounded(b)
         return scheduling.finished(_float16_product(product, a, b, dtype))
 
@@ -76,7 +76,7 @@ def _fp8_matmul(product: Product, a: jax.Array, b: jax.Array, dtype: Any, number
     """Before Blackwell, NVIDIA's FP8 units keep a running sum in far fewer bits than float32 has.
 
     cuBLASLt moves that sum into a float32 one as it goes. XLA's Triton kernels don't, whatever the precision, and only
-    naming the algorithm keeps a product from them. Where that can't be named, bfloat16 holds the same values.
+    naming the algorithm keeps a matmul from them. Where that can't be named, bfloat16 holds the same values.
     """
     shorter_side = min(_sides(a, b, numbers)[:2])
     formats = Format(a.dtype), Format(b.dtype)
@@ -111,7 +111,7 @@ def _contracted_alike(a: jax.Array, b: jax.Array, numbers: Any) -> tuple[jax.Arr
     """Where one operand is summed along its last axis, the other is transposed to be so too, as the GEMM needs anyway.
 
     In a program for several devices, XLA drops the algorithm of whatever it can write as a plain `(m, k) @ (k, n)`.
-    Other products are left alone, or a sharded weight would be gathered once in each of its two layouts.
+    Other matmuls are left alone, or a sharded weight would be gathered once in each of its two layouts.
     """
     operands, contracting, batch = [a, b], list(numbers[0]), list(numbers[1])
     is_last = [_is_summed_last(x, axes) for x, axes in zip(operands, contracting, strict=True)]

@@ -111,7 +111,7 @@ def cast(x: jax.Array, format: Format, noise: jax.Array | None = None) -> jax.Ar
         return grid.encode(jnp.where(is_small & (x > 0), -x, x))
     if noise is not None:
         return grid.encode(round_stochastic(x, format, noise))
-    if not grid.has_nan:
+    if grid.needs_blocks:
         return grid.encode(round_nearest(x, format))
     return kept_rounded(nearest_data(x, format)) if format.bits < 32 else x
 

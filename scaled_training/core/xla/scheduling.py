@@ -1,7 +1,7 @@
 """Hints for XLA. They change no value, and vanish on the platforms that don't need them.
 
 The CPU backend runs each kernel as early as it can, so every layer's float32 temporaries are alive at once. It also
-copies cheap expressions into their consumers, which keeps the float32 original of a narrow tensor.
+copies cheap expressions into their consumers, which keeps the float32 original of a quantized tensor.
 `lax.optimization_barrier` is no help there: JAX 0.10 drops it before either is decided.
 """
 
@@ -53,7 +53,7 @@ def _divide_by_one(x: jax.Array) -> jax.Array:
 
 
 def _wait(x: jax.Array, other: jax.Array) -> jax.Array:
-    # Nor can it see that this is never true. It would widen narrow floats only to choose between them.
+    # Nor can it see that this is never true. It would convert short floats to float32 only to choose between them.
     never = _as_bits(other[(0,) * other.ndim]) | 1 == 0
     return lax.bitcast_convert_type(jnp.where(never, 0, _as_bits(x)), x.dtype)
 
@@ -119,8 +119,8 @@ def recomputed(x: jax.Array) -> jax.Array:
 def finished(x: jax.Array) -> jax.Array:
     """x, a matmul's float32 result, which a CPU computes whole before it goes on.
 
-    Its matmul library would take the casts around the product and a softmax after it into one kernel, and repeat the
-    product for each piece of a row: 36 rows of 49,152 logits took a minute. It can't take this hint.
+    Its matmul library would take the casts around the matmul and a softmax after it into one kernel, and repeat the
+    matmul for each piece of a row: 36 rows of 49,152 logits took a minute. It can't take this hint.
     """
     return recomputed(x)
 
@@ -137,7 +137,7 @@ def just_in_time(x: jax.Array, other: jax.Array) -> jax.Array:
 
 
 def kept_rounded(x: jax.Array) -> jax.Array:
-    """x, the result of a narrowing cast. Without this, a GPU skips the cast if a widening one follows."""
+    """x, just cast to fewer bits. Without this, a GPU skips the cast if a cast back to more bits follows."""
     return _keep_rounded_p.bind(x)
 
 

@@ -32,7 +32,7 @@ def emit(
 
 
 def _guarded(x: Any) -> Any:
-    """Differentiating the emitted program would send unscaled gradients through its narrow casts."""
+    """Differentiating the emitted program would send unscaled gradients through its low-precision casts."""
     if is_scaled(x):
         return x.with_equal_parts(*map(_guarded, x.parts().values()))
     return refuse_derivative(x) if isinstance(x, jax.core.Tracer) and storage.is_float(x) else x

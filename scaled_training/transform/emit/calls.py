@@ -23,7 +23,7 @@ def _plain(arrays: Sequence[Any]) -> list[Value]:
 
 
 def _scan(op: Op[Scan], *values: Value) -> list[Value]:
-    """Slices enter and leave as they are held. Carries are true values: rounding one would swallow its increments."""
+    """Slices enter and leave as they are held. Carries are float32: quantizing one would swallow its increments."""
     carries = op.step.carries
     parts, treedef = jax.tree.flatten([_sliceable(stack) for stack in values[carries:]])
     stacked_parts = [part if part.ndim else None for part in parts]  # one scale serves every slice
@@ -102,7 +102,7 @@ def _checkpoint(op: Op[Checkpoint]) -> list[Value]:
 
 
 def _call_sharded(op: Op[Any], values: Sequence[Value], wrap: Callable[[Any], Any]) -> list[Value]:
-    """Passes each operand as `(data, scales)`. Results leave as true values, as shards' scales may differ."""
+    """Passes each operand as `(data, scales)`. Results leave dequantized, as shards' scales may differ."""
 
     def body(*operands: tuple[Any, Any]) -> tuple[Any, ...]:
         inputs = [Value(data, scales) for data, scales in operands]

@@ -15,7 +15,7 @@ from .value import Value
 
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
-    """`rule_for` gives None for a step that runs as written, on true values."""
+    """`rule_for` gives None for a step that runs as written, on dequantized values."""
 
     rule_for: Callable[[Step], Rule | None]
     observer: Observer
@@ -58,7 +58,7 @@ class _Values:
         return Value(self._constants[node]) if node.is_constant else self._values[node]
 
     def read_wide(self, node: Node) -> Value:
-        """Widened once, for all its readers."""
+        """Dequantized once, for all its readers."""
         if node not in self._widened:
             self._widened[node] = Value(self.read(node).wide)
         return self._widened[node]

@@ -1,4 +1,4 @@
-"""The rule for matmuls and convolutions. The plan has rounded their operands, unless it rounds them itself."""
+"""The rule for matmuls and convolutions. Their operands arrive quantized, but for int8 ones and those in blocks."""
 
 import functools
 import math

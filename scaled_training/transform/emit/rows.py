@@ -17,7 +17,7 @@ from .value import Value
 
 
 def aligned(step: Product, operands: list[Value]) -> list[Value]:
-    """The same product's operands, with no scale that varies along the contraction."""
+    """The same matmul's operands, with no scale that varies along the contraction."""
     taker = step.aligned_operand
     operands, moved = _split_off_scales(step, operands)
     if moved:

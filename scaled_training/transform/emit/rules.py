@@ -42,12 +42,12 @@ from .op import Op, Rule
 from .products import multiply
 from .value import Value
 
-# A narrow sum rounds once for each device. Past this many, it travels in float32.
+# A 16-bit sum rounds once for each device. Past this many, it travels in float32.
 _MOST_NARROW_TERMS = 16
 
 
 def rule_for(step: Step) -> Rule | None:
-    """None for a step that runs as written, on true values."""
+    """None for a step that runs as written, on dequantized values."""
     return RULES.get(type(step)) or _BY_PRIMITIVE.get(step.origin.primitive)
 
 
@@ -91,7 +91,7 @@ def _round(op: Op[Round], x: Value, *measured: Value) -> list[Value]:
     if step.purpose is Purpose.OPERAND and not op.observer.compares:
         return [Value(data, scales)]  # with no barrier, so that one kernel can write it in both of its layouts
     result = Value(scheduling.kept_rounded(data), scales)
-    if step.purpose is Purpose.OPERAND:  # the product reports it
+    if step.purpose is Purpose.OPERAND:  # the matmul reports it
         return [dataclasses.replace(result, exact=exact)]
     op.observer.rounded(step, "activation", step.format, lambda: (exact, result.wide, math.prod(scales)))
     return [result]

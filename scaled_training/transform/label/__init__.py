@@ -31,9 +31,9 @@ class Labels:
       recomputed_from: the forward values from which a checkpoint, or a custom backward rule, computes others again.
       stored: values that are still as they were stored, with their formats.
       scaled: tensors that fit one scale.
-      derived: what is computed from a stored value or a product.
+      derived: what is computed from a stored value or a matmul.
       weights: the arguments that each node is a version of.
-      layers: which products are a model's layers.
+      layers: which matmuls are a model's layers.
       live: what the results and effects depend on.
       versions: which results are new versions of arguments.
     """
@@ -71,7 +71,7 @@ class Labels:
         return self._of_training if node in self._training else self._of_all
 
     def roles(self, step: Step) -> list[Role]:
-        """One role, unless a backward product has several possible twins."""
+        """One role, unless a backward matmul may belong to several forward ones."""
         return self._roles.of(step)
 
     def _find_demands(self, given: dict[Node, Leaf]) -> tuple[Demands, Demands]:

@@ -14,11 +14,11 @@ from .needs import Needs
 class Demands:
     """
     Attributes:
-      needs: why each product needs more bits.
+      needs: why each matmul needs more bits.
       returned: values that leave the function, after moves at most.
-      fragile: values whose small entries, or small differences, decide a result.
+      fragile: values whose small entries, or small differences, decide a result. They are saved in float32.
       exact: those, and the values in which small changes must add up: a loop's carry, and what is fed back.
-      streams: sums where a branch rejoins what went around its matmuls, as in `x + mlp(x)`.
+      streams: residual streams: the sums of a branch and its skip connection, as in `x + mlp(x)`.
       plain_sums: sums with a plain array or a constant in them. That may be a mask or an offset, of any size.
     """
 
@@ -31,7 +31,7 @@ class Demands:
         returned: Sequence[Node],
         fed_back: Sequence[Node],
     ) -> None:
-        """`ours` are the values that come from a parameter or a product."""
+        """`ours` are the values that come from a parameter or a matmul."""
         self._flow, self._gradients = flow, gradients
         self.needs = Needs(flow, gradients, layers)
         self.returned = flow.upstream(returned, _is_float_move)
@@ -74,7 +74,7 @@ def _sensitive_operands(step: Step) -> list[Node]:
 
 
 def _find_streams(flow: Flow, gradients: set[Node]) -> set[Node]:
-    depth: dict[Node, int] = {}  # how many products lie behind a value, in its own pass
+    depth: dict[Node, int] = {}  # how many matmuls lie behind a value, in its own pass
     streams: set[Node] = set()
     partial_sums: set[Node] = set()  # in a chain of sums, only the last counts
     for step in flow.steps:

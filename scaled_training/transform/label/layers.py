@@ -1,4 +1,4 @@
-"""Tells a model's layers from its other products, and finds the last ones, whatever follows them."""
+"""Tells a model's layers from its other matmuls, and finds the last ones, whatever follows them."""
 
 import math
 
@@ -10,7 +10,7 @@ from .weights import Weights
 
 
 class Layers:
-    """A layer is a forward product with weights. Attention's products are none, and nor is a sum inside a loss."""
+    """A layer is a forward matmul with weights. Attention's matmuls are none, and nor is a sum inside a loss."""
 
     def __init__(self, flow: Flow, weights: Weights) -> None:
         self._weights = weights
@@ -28,7 +28,7 @@ class Layers:
         return has_rows and not product.place.is_backward and bool(self._weights_of(product))
 
     def combines_rows(self, product: Step) -> bool:
-        """Whether it may sum over examples or tokens, as a product without weights may."""
+        """Whether it may sum over examples or tokens, as a matmul without weights may."""
         return not self._weights_of(product)
 
     def has_certain_weight(self, product: Step) -> bool:
@@ -49,7 +49,7 @@ class Layers:
         return inputs, outputs
 
     def last_in(self, flow: Flow) -> set[Node]:
-        """The results of the products that have a layer before them, and none after them in this part of the program.
+        """The results of the matmuls that have a layer before them, and none after them in this part of the program.
 
         A loop that feeds a model its own output, as a sampler does, runs the same last layer again. A scan over stacked
         weights runs other layers, so none of those is last.

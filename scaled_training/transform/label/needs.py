@@ -1,6 +1,6 @@
-"""Finds the products that can't bear their policy's operands. plan/formats.py says what each of them gets.
+"""Finds the matmuls that need more bits than their policy's operands have. plan/formats.py says what each of them gets.
 
-To keep another kind of product wide, add a `Need`, the set of products that have it, and its remedy there.
+To give another kind of matmul more bits, add a `Need`, the set of matmuls that have it, and its remedy there.
 """
 
 import enum
@@ -17,7 +17,7 @@ from .layers import Layers
 
 
 class Need(enum.Enum):
-    """Why a product needs more bits."""
+    """Why a matmul needs more bits."""
 
     OPTIMIZER = enum.auto()  # it comes after the gradient, as Muon's do
     REQUEST = enum.auto()  # the user's `precision=` asks for float32
@@ -31,7 +31,7 @@ class Need(enum.Enum):
 
 
 class Needs:
-    """`amplified` holds the values that lie between a product and a sine, a ranking or a softmax."""
+    """`amplified` holds the values that lie between a matmul and a sine, a ranking or a softmax."""
 
     def __init__(self, flow: Flow, gradients: set[Node], layers: Layers) -> None:
         self._flow, self._gradients = flow, gradients
@@ -65,7 +65,7 @@ class Needs:
         return [step for step in self._forward if step.has(trait)]
 
     def _back_to_products(self, nodes: Iterable[Node]) -> set[Node]:
-        """Everything forward that these are computed from, as far back as the last products."""
+        """Everything forward that these are computed from, as far back as the last matmuls."""
         return self._flow.upstream(nodes, lambda step, x: not step.is_product and x not in self._gradients)
 
     def _softmax_exponentials(self) -> list[Step]:
@@ -89,7 +89,7 @@ class Needs:
         return [node for step in rankings for node in step.inputs[: step.params.get("num_keys", 1)]]
 
     def _angles(self) -> set[Node]:
-        """An angle may be many turns large, so a linear map of a product, as in `(x @ a) @ b`, is an angle too."""
+        """An angle may be many turns large, so a linear map of a matmul, as in `(x @ a) @ b`, is an angle too."""
         waves = [step for step in self._having(Trait.EXPONENTIAL) if step.result.has_type(jnp.complexfloating)]
         angles = self._back_to_products(step.inputs[0] for step in waves + self._having(Trait.PERIODIC))
         products = [step.result for step in self._flow.products if step.result in angles]
@@ -97,12 +97,12 @@ class Needs:
         return angles | (mapped - self._gradients)
 
     def _cast_to_integers(self) -> set[Node]:
-        """Any error behind such a cast can change the integer, so this goes back through products too."""
+        """Any error behind such a cast can change the integer, so this goes back through matmuls too."""
         cast = [step.inputs[0] for step in self._having(Trait.CASTS) if step.result.has_type(jnp.integer)]
         return self._flow.upstream(set(cast) - self._gradients, lambda _, x: x not in self._gradients)
 
     def _counts(self) -> set[Node]:
-        """Sums of whole numbers, such as one-hot rows, that are written as a product with a vector."""
+        """Sums of whole numbers, such as one-hot rows, that are written as a matmul with a vector."""
         converted = [step.result for step in self._having(Trait.CASTS) if not step.inputs[0].has_type(jnp.inexact)]
         whole = self._flow.downstream(converted, through_moves)
         sums = [step for step in self._products if has_a_vector(step)]

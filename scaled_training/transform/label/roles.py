@@ -21,8 +21,8 @@ class Role:
       chosen_by: "override" or "scope" if the user named the policy for this step, and otherwise empty.
       default: the policy that it would have without that choice.
       is_named_alone: whether the override names this very layer, and no other matmul.
-      needs: a product's own, and those of its forward twin.
-      weight: a product's factor that is its layer's weight.
+      needs: a matmul's own, and those of the forward matmul that it differentiates.
+      weight: a matmul's factor that is its layer's weight.
       weight_is_certain: whether that is known to hold no examples.
       weight_has_rival: whether the other factor may as well be the weight.
       weight_sides: the inputs and outputs of its layer.
@@ -102,7 +102,7 @@ class Roles:
         )
 
     def _needs(self, product: Step) -> frozenset[Need]:
-        """A recomputed product has to come out as the original did. A copy that is only logged asks nothing of it."""
+        """A recomputed matmul has to come out as the original did. A copy that is only logged asks nothing of it."""
         copies = self._twins.copies(product)
         if product.result in self._training:
             copies = [step for step in copies if step.result in self._training]

@@ -1,6 +1,6 @@
-"""Finds the forward product that each backward one differentiates: its twin.
+"""Matches each backward matmul to the forward one that it differentiates, which we call its twin.
 
-The gradient of `x @ w` multiplies x or w again, so the candidates are the forward products that share an operand with
+The gradient of `x @ w` multiplies x or w again, so the candidates are the forward matmuls that share an operand with
 it. Under `st.grad`, a tag then leaves one. Around a user's own `jax.grad` there are no tags, and facts about JAX's
 backward pass strike out the others. If several are left, the twin is uncertain.
 """
@@ -17,7 +17,7 @@ from .weights import Weights, common_start
 
 
 class Twin(NamedTuple):
-    """A forward product, and the operand of it whose gradient a backward product gives."""
+    """A forward matmul, and the operand of it whose gradient a backward matmul gives."""
 
     step: Step
     operand: Node
@@ -43,7 +43,7 @@ class Twins:
         self._adopt_second_derivatives()
 
     def of(self, product: Step) -> list[Twin]:
-        """None for a forward product. A recomputed twin stands beside the original."""
+        """None for a forward matmul. A recomputed twin stands beside the original."""
         return self._twins.get(product, [])
 
     def differentiated(self) -> list[Node]:
@@ -54,7 +54,7 @@ class Twins:
         return len(self._distinct(self.of(product))) <= 1
 
     def copies(self, product: Step) -> list[Step]:
-        """A forward product and its recomputations."""
+        """A forward matmul and its recomputations."""
         return self._copies.get(self._identity(product), [product])
 
     def _identity(self, product: Step) -> Hashable:
@@ -84,7 +84,7 @@ class Twins:
         return twins
 
     def _is_also_a_siblings(self, product: Step, twin: Twin) -> bool:
-        """The two backward products of one twin read the same gradient."""
+        """The two backward matmuls of one twin read the same gradient."""
         readers = [step for node in product.factors for step in self._flow.readers[node]]
         siblings = [step for step in readers if step is not product and step.is_product and step.place.is_backward]
         return any(twin.step is other.step for step in siblings for other in self._sharing_an_operand(step))
@@ -97,7 +97,7 @@ class Twins:
         return max((len(common_start([weight, result])) for weight in weights for result in results), default=0)
 
     def _settle_by_order(self) -> None:
-        """A backward pass runs in reverse. That pairs products with their candidates, if there are as many of each."""
+        """A backward pass runs in reverse. That pairs matmuls with their candidates, if there are as many of each."""
         rivals = collections.defaultdict(list)
         for product, twins in self._twins.items():
             if not self.is_certain(product):
@@ -112,7 +112,7 @@ class Twins:
                 self._twins[product] = [twin for twin in self.of(product) if self._identity(twin.step) == identity]
 
     def _adopt_second_derivatives(self) -> None:
-        """The gradient of a backward product shares an operand with that product, and belongs to the same layer."""
+        """The gradient of a backward matmul shares an operand with that matmul, and belongs to the same layer."""
         for product in [step for step, twins in self._twins.items() if not twins]:
             operands = set(map(self._number, product.factors))
             relatives = [step for step in self._twins if not operands.isdisjoint(map(self._number, step.factors))]

@@ -58,7 +58,7 @@ def _stored_format(step: Step, stored: Mapping[Node, Format]) -> Format | None:
 
 
 def find_scaled(flow: Flow, stored: Mapping[Node, Format]) -> set[Node]:
-    """Tensors that fit one scale: stored values, products, and what arithmetic makes of those alone."""
+    """Tensors that fit one scale: stored values, matmuls, and what arithmetic makes of those alone."""
     scaled: set[Node] = set(stored)
     uniform: set[Node] = set()  # one number, broadcast
 

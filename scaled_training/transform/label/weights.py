@@ -60,7 +60,7 @@ class Weights:
         return self._is_version(node, self._trained.__contains__)
 
     def module_of(self, product: Step) -> Path:
-        """Attention multiplies what `attn/query` made by what `attn/key` made, so that product belongs to `attn`."""
+        """Attention multiplies what `attn/query` made by what `attn/key` made, so that matmul belongs to `attn`."""
         return self._modules.get(product, ())
 
     def _is_version(self, node: Node, test: Callable[[Leaf], bool]) -> bool:
@@ -89,7 +89,7 @@ class Weights:
         return not modulates_a_weight
 
     def _starts_an_activation(self, step: Step) -> bool:
-        """An embedding does, and so does a product, unless it merges two parameters as LoRA may."""
+        """An embedding does, and so does a matmul, unless it merges two parameters as LoRA may."""
         if not step.is_product:
             return step.has(Trait.LOOKS_UP)
         if not all(node in self and node not in self._activations for node in step.factors):
@@ -128,7 +128,7 @@ def _sources_of_version(step: Step, mixes_in_activations: bool) -> list[Node]:
         return []
     if step.has(Trait.JOINS):
         return step.inputs
-    # A bias or a gain that is broadcast is used up.
+    # Adding a bias to an activation, or multiplying it by a gain, gives an activation and not a weight.
     return [node for node in step.inputs if node.shape == step.result.shape]
 
 

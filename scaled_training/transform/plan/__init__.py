@@ -15,7 +15,7 @@ class Plan:
     """
     Attributes:
       program: the traced one, in which each step that isn't run as written has one of the types of `steps`.
-      kept: the values that wait for the backward pass.
+      kept: the values that are saved for the backward pass.
       exports: how each result leaves.
     """
 

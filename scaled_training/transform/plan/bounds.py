@@ -36,7 +36,7 @@ _DEEPEST = 40  # steps between a tensor and the matmuls behind it, which also li
 
 def _admits(format: Format, binades: int) -> bool:
     """An integer has no range to spare. A bound with no matmul in it knows nothing of the row's size."""
-    return format.grid.has_nan and _MATMUL_BINADES <= binades <= math.log2(format.largest / format.smallest)
+    return format.grid.is_float and _MATMUL_BINADES <= binades <= math.log2(format.largest / format.smallest)
 
 
 @dataclasses.dataclass(frozen=True)

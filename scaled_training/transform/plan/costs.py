@@ -1,7 +1,7 @@
-"""The cost model that decides what the backward pass keeps. It counts what crosses memory.
+"""The cost model that decides which activations are saved for the backward pass. It counts bytes of device memory.
 
-Keeping a value costs its bytes. Recomputing one costs nothing if XLA does so inside the kernel that reads it, and
-otherwise what its own kernel reads. `cut` then finds the cheapest values to keep.
+Saving a value costs its bytes. Recomputing one costs nothing if XLA does so inside the kernel that reads it, and
+otherwise what its own kernel reads. `cut` then finds the cheapest values to save.
 """
 
 import enum
@@ -18,7 +18,7 @@ _ENTRYWISE = (Family.MOVES, Family.SELECTS, Family.ARITHMETIC, Family.SMOOTH, Fa
 
 
 class Wait(enum.Enum):
-    """Where a kept value waits."""
+    """Where a saved value waits for the backward pass."""
 
     BRIEFLY = enum.auto()  # inside the backward half of a `remat`, which has only just recomputed it
     IN_PLACE = enum.auto()  # where it was written, until the backward pass
@@ -41,7 +41,7 @@ def find_written(steps: Sequence[Step], draft: Draft) -> set[Node]:
 
 
 def find_recomputable(steps: Sequence[Step], draft: Draft, wait: Wait) -> set[Node]:
-    """The values that cost less to compute again than to keep."""
+    """The values that cost less to compute again than to save."""
     recomputable: set[Node] = set()
     # A scan would stack a copy of every layer's weight.
     operands = {node for node, is_weight in draft.kept_operands.items() if not (is_weight and wait is Wait.IN_A_STACK)}
@@ -58,9 +58,9 @@ def find_recomputable(steps: Sequence[Step], draft: Draft, wait: Wait) -> set[No
 
 
 def find_ready_weights(steps: Sequence[Step], wait: Wait) -> list[Node]:
-    """Rounded weights that the backward pass reads too soon for their memory to matter: a `remat`'s, and the last one.
+    """Quantized weights that the backward pass reads too soon for their memory to matter: a `remat`'s, and the last one.
 
-    To use one as it is costs nothing. To round it again would also gather it again, if it is sharded.
+    To use one as it is costs nothing. To quantize it again would also gather it again, if it is sharded.
     """
     products = [step for step in steps if isinstance(step, Product) and step.place.is_differentiated]
     soon_read = products if wait is Wait.BRIEFLY else products[-1:]
@@ -72,7 +72,7 @@ def _is_fused(step: Step) -> bool:
 
 
 def _is_cheaper_to_multiply(product: Product, wait: Wait) -> bool:
-    """Only scores may be, as their operands are kept anyway. To recompute a layer is for the user's own `remat`."""
+    """Only attention scores may be, as their operands are saved anyway. Recomputing a layer is left to `remat`."""
     if not product.gives_scores or wait is Wait.BRIEFLY:
         return False
     return wait is Wait.IN_A_STACK or product.result.size > sum(node.size for node in product.factors)

@@ -11,9 +11,9 @@ _SOURCE, _SINK = 0, 1
 
 
 def minimum_cut(costs: dict[Node, int], made_from: dict[Node, list[Node]], needed: list[Node]) -> set[Node]:
-    """The nodes to keep, to make the needed ones from. Among cuts of one cost, it leaves least to recompute.
+    """The nodes to save, to make the needed ones from. Among cuts of one cost, it leaves least to recompute.
 
-    Each node is an edge that has its cost for a capacity, so the edges of a minimum cut are the nodes to keep.
+    Each node is an edge that has its cost for a capacity, so the edges of a minimum cut are the nodes to save.
     """
     entrance = {node: 2 + 2 * index for index, node in enumerate(costs)}
     exit = {node: vertex + 1 for node, vertex in entrance.items()}

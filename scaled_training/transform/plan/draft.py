@@ -20,7 +20,7 @@ class Held:
       scale_axes: how many leading axes its scale is stacked along.
       is_measured: whether its scale fits it. A float16 convolution's result has room to spare, and is no operand yet.
       is_given: whether it came as an argument. Its data may then be far below its format's ceiling.
-      row_axes: the axes that one scale spans, if it has a scale for each row. A product's result has none to tell.
+      row_axes: the axes that one scale spans, if it has a scale for each row. A matmul's result has none to tell.
     """
 
     format: Format
@@ -47,8 +47,8 @@ class Draft:
     """
     Attributes:
       held: the nodes that are not held in their traced type.
-      copies: the narrower format that a node may be kept in.
-      streams: nodes that cross memory in any case, and are never recomputed.
+      copies: the format with fewer bits that a node may be saved in.
+      streams: residual streams, which are written to device memory in any case, and never recomputed.
       kept_operands: operands that are not worth a kernel that recomputes them, and whether each is a weight.
       loops: each forward scan, with its backward one.
     """

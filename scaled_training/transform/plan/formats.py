@@ -1,4 +1,4 @@
-"""The formats of each product, and of what lies between products."""
+"""The formats of each matmul, and of what lies between matmuls."""
 
 import dataclasses
 from collections.abc import Callable
@@ -23,12 +23,12 @@ class Remedy:
 
     Attributes:
       reason: what `st.plan` says.
-      least: the format that narrower operands are widened to.
+      least: the format that operands get, if the policy's has fewer bits.
       is_essential: whether the matmul is wrong without it. Only an override that names that very layer lifts it then.
       follows_activations: whether forward operands take the policy's `activations` instead, which may be finer.
       wide_result: whether the forward result is float32.
       is_exact: whether it must use all of float32's bits.
-      applies: whether the remedy is for this product, which may be the one with the need or its backward twin.
+      applies: whether the remedy is for this matmul, which may be the one with the need or one of its backward matmuls.
     """
 
     reason: str
@@ -51,7 +51,7 @@ def _has_no_weights(product: Step, role: Role) -> bool:
 
 _EXACT: Any = {"is_essential": True, "wide_result": True, "is_exact": True, "applies": _is_forward}
 
-# Which products stay wide. The first remedy that applies is taken, so the widest come first.
+# Which matmuls get more bits. The first remedy that applies is taken, so the widest come first.
 REMEDIES = {
     Need.OPTIMIZER: Remedy("follows the gradient", FLOAT32, is_essential=True),
     Need.REQUEST: Remedy("asks for precision", FLOAT32, is_essential=True),
@@ -73,7 +73,7 @@ def between_products(policy: Policy) -> Format:
 
 
 def plan_product(step: Step, labels: Labels) -> tuple[Product, Role]:
-    """Where a backward product may belong to several layers, the widest of them decides."""
+    """Where a backward matmul may belong to several layers, the widest of them decides."""
     options = [(_plan_product(step, labels, role), role) for role in labels.roles(step)]
     return max(options, key=lambda option: _width(option[0].formats[0]))
 
@@ -165,7 +165,7 @@ def _emulation_note(step: Step, format: Format, policy: Policy) -> str:
 
 
 def _has_integer_kernel(step: Step) -> bool:
-    """A convolution has none, and nor has a ragged product that is more than one stack of matrices."""
+    """A convolution has none, and nor has a ragged matmul that is more than one stack of matrices."""
     if not step.has(Trait.RAGGED):
         return not step.has(Trait.CONVOLVES)
     lhs, rhs = factor_axes(step)
@@ -194,7 +194,7 @@ def _operand_format(node: Node, labels: Labels, role: Role) -> Format:
 
 
 def _is_written_wide(step: Step, labels: Labels, role: Role) -> bool:
-    """Whether narrowing the result would save nothing: it leaves as float32, or is far smaller than an operand."""
+    """Whether a 16-bit result would save nothing: it leaves as float32, or is far smaller than an operand."""
     leaves_as_it_is = step.result in labels.demands_on(step.result).returned and not role.gives_weight_gradient
     return leaves_as_it_is or step.result.size == 1 or has_a_vector(step)
 

@@ -46,7 +46,7 @@ class Operands:
             self._bounds.add_step(step)
 
     def prepare(self, product: Product, role: Role, weight: Node | None, body: Body) -> Product:
-        """The product, reading its operands in their formats."""
+        """The matmul, reading its operands in their formats."""
         factors = []
         for node, operand, axis in zip(product.factors, product.operands, ragged_axes(product), strict=True):
             is_weight = node is weight
@@ -57,7 +57,7 @@ class Operands:
                 # Its two matmuls measure and quantize it in several passes, so it has to be written to memory.
                 node = self._quantize(node, Held(BFLOAT16), Purpose.ACTIVATION, body)
             factors.append(self._in_format(node, operand, body))
-            # To keep an 8-bit operand costs only a byte for each entry.
+            # To save an 8-bit operand costs only a byte for each entry.
             if (product.is_for_speed or operand.format.bits == 8) and not operand.format.is_rounded_by_product:
                 self._draft.kept_operands[factors[-1]] = is_weight
         lhs, rhs = (

@@ -89,13 +89,13 @@ class Rewriter:
     def _can_send_narrow(self, collective: Step, traced: Step) -> bool:
         if len(collective.inputs) != 1 or traced.inputs[0] not in self._labels.scaled:
             return False
-        is_narrow_already = collective.inputs[0] in self._draft.held
-        return is_narrow_already or collective.result not in self._labels.demands_on(collective.result).exact
+        is_quantized = collective.inputs[0] in self._draft.held
+        return is_quantized or collective.result not in self._labels.demands_on(collective.result).exact
 
     def _plan_product(self, product: Product, role: Role, body: Body) -> list[Step]:
         casts, format = [], product.result_format
         if product.formats[0].bits == 8 and not product.result.has_type(jnp.float32):
-            # The backward pass can then keep what the matmul wrote, where the user's array would be one more copy.
+            # The backward pass can then save what the matmul wrote, where the user's array would be one more copy.
             written = Node(product.result.aval.update(dtype=jnp.dtype(jnp.float32)))
             casts = [serving(product, Descale, [written], product.outputs)]
             product = product.replace(outputs=[written])
@@ -107,14 +107,14 @@ class Rewriter:
         return [self._operands.prepare(product, role, role.weight and self._aliased(role.weight), body), *casts]
 
     def _allow_copy(self, node: Node, role: Role) -> None:
-        """Lets the backward pass keep the node in fewer bits, if it can bear that."""
+        """Lets the node be saved for the backward pass in fewer bits, unless that could change a result much."""
         format, held = between_products(role.policy), self._draft.held.get(node, Held(FLOAT32))
         bears_it = node.is_tensor and node in self._inexact and node not in self._labels.demands_on(node).fragile
         if bears_it and node not in self._labels.recomputed_from and format.bits < held.format.bits:
             self._draft.copies.setdefault(node, format)
 
     def _plan_stream(self, step: Step, role: Role) -> list[Step]:
-        """It has to cross memory. Its gradient does so in bfloat16, but a forward stream's changes may be tiny."""
+        """A residual stream stays float32, as what a layer adds to it may be tiny. Its gradient is bfloat16."""
         stream, demands = step.result, self._labels.demands_on(step.result)
         self._draft.streams.add(stream)
         is_exact = stream in demands.exact or stream in demands.returned or stream not in self._inexact
@@ -135,7 +135,7 @@ class Rewriter:
         return call.replace(programs=[self.rewrite(program) for program in call.programs])
 
     def _enter(self, call: Call, program: Program, role: Role) -> None:
-        """Carries enter as true values, and the other operands as they are held."""
+        """Carries enter dequantized, and the other operands as they are held."""
         for node in program.inputs[: call.carries]:
             self._allow_copy(node, role)
         for operand, node in call.arguments(program)[call.carries :]:

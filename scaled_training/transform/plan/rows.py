@@ -11,7 +11,7 @@ from .steps import Product
 def row_axes(step: Step, side: int, format: Format, role: Role, labels: Labels) -> tuple[int, ...] | None:
     """The axes that one scale of this factor spans, or None for one scale in all.
 
-    Each tensor is rounded once. So a weight's gradient takes the rows that the other two products have, although it
+    Each tensor is quantized once. So a weight's gradient takes the rows that the other two matmuls have, although it
     sums over them, and `emit` aligns their scales.
     """
     node, axes = step.factors[side], factor_axes(step)[side]
@@ -24,7 +24,7 @@ def row_axes(step: Step, side: int, format: Format, role: Role, labels: Labels) 
 
 
 def has_row_scales(product: Product) -> bool:
-    """Whether its result has more than one scale. A convolution multiplies true values."""
+    """Whether its result has more than one scale. A convolution multiplies dequantized values."""
     if product.has(Trait.CONVOLVES):
         return False
     if sums_within_groups(product) and any(operand.row_axes is not None for operand in product.operands):
@@ -45,5 +45,5 @@ def _takes_row_scales(step: Step, format: Format, role: Role, labels: Labels) ->
 
 
 def _is_shared_by_examples(node: Node, axes: FactorAxes, role: Role) -> bool:
-    """A weight keeps one scale, which serves its forward and its backward product alike."""
+    """A weight keeps one scale, which serves its forward and its backward matmul alike."""
     return bool(axes.groups) or (node is role.weight and role.weight_is_certain)

@@ -1,4 +1,4 @@
-"""Makes the forward pass keep the values that the cost model chooses. The rest is recomputed where it is read."""
+"""Makes the forward pass save the values that the cost model chooses. The rest is recomputed where it is read."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -24,12 +24,12 @@ class Kept:
 
 
 class _Forward:
-    """The steps before a backward pass, and the values of theirs that it keeps."""
+    """The steps before a backward pass, and the values of theirs that are saved for it."""
 
     def __init__(
         self, draft: Draft, steps: Sequence[Step], needed: Sequence[Node], carries: Sequence[Node], wait: Wait
     ) -> None:
-        """A loop's `carries` cost memory to keep, as the steps' own results do. Other inputs are there anyway."""
+        """A loop's `carries` cost memory to save, as the steps' own results do. Other inputs are there anyway."""
         self._draft = draft
         self._order = {step: index for index, step in enumerate(steps)}
         self.makers = {node: step for step in steps for node in step.outputs}
@@ -54,7 +54,7 @@ class _Forward:
         return minimum_cut(costs, made_from, needed) if needed else set()
 
     def copy(self, node: Node, served: Step, steps: list[Step]) -> Node:
-        """The node as it is kept. The forward pass goes on with the original, so it doesn't depend on the cut."""
+        """The node as it is saved. The forward pass goes on with the original, so it doesn't depend on the cut."""
         if node not in self._draft.copies:
             return node
         steps += self._draft.rounding(node, Held(self._draft.copies[node]), served, Purpose.ACTIVATION)
@@ -82,7 +82,7 @@ class _Forward:
 
 
 def plan_loops(draft: Draft) -> None:
-    """Each forward scan stacks the values that it keeps, and its backward scan recomputes the rest of an iteration."""
+    """Each forward scan stacks the values that it saves, and its backward scan recomputes the rest of an iteration."""
     for forward, backward in draft.loops:
         _plan_loop(forward, backward, draft)
 
@@ -111,7 +111,7 @@ def _plan_loop(forward: Scan, backward: Scan, draft: Draft) -> None:
 
 
 def plan_saving(program: Program, draft: Draft, in_backward: bool = False) -> list[Kept]:
-    """Rewrites a program and those inside it. Returns what they keep, apart from what a backward step holds briefly."""
+    """Rewrites a program and those inside it. Returns what they save, apart from what a backward step holds briefly."""
     kept_inside = []
     for step in program.steps:
         for inner in step.programs:
@@ -133,7 +133,7 @@ class _Saver:
         self._known = {node: node for node in find_ready_weights(forward, wait)}
         needed = [node for node in needed if node not in self._known]
         self._before = _Forward(draft, forward, needed, carries=(), wait=wait)
-        self._waiting: dict[Node, Node] = {}  # kept values that aren't behind a barrier yet
+        self._waiting: dict[Node, Node] = {}  # saved values that aren't behind a barrier yet
         self.steps: list[Step] = []
         for step in program.steps:
             if step.place.is_backward:

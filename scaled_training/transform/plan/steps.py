@@ -15,7 +15,7 @@ from ..registry import Facts, Family, Trait
 
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """How a product's factor is rounded. One scale spans its `row_axes`, or if they are None, the whole tensor."""
+    """How a matmul's factor is quantized. One scale spans its `row_axes`, or if they are None, the whole tensor."""
 
     format: Format
     row_axes: tuple[int, ...] | None = None
@@ -30,15 +30,15 @@ class Product(Step):
     Attributes:
       result_format: the type that it writes. The result's scale is the product of the operands'.
       reason: why it has these formats, in words.
-      is_exact: whether a float32 product must use all of float32's bits, as accelerators don't by default.
+      is_exact: whether a float32 matmul must use all of float32's bits, as accelerators don't by default.
       is_optimizers: whether it comes after the gradient, and runs as written.
       is_for_speed: whether its policy is `auto`, which recomputes nothing that would take a kernel of its own.
       gives_scores: whether it multiplies two activations for a softmax, as attention does.
       gives_weight_gradient: whether its result waits for the optimizer.
       early_operand: the one that is likely to be ready long before the other.
       aligned_operand: the one whose data takes over any scales that vary along the contraction.
-      balances: whether an integer product first shares each term's size between its operands.
-      hadamard_size: if not 0, how many terms are mixed before they are rounded.
+      balances: whether an integer matmul first shares each term's size between its operands.
+      hadamard_size: if not 0, how many terms are mixed before they are quantized.
     """
 
     operands: tuple[Operand, Operand]
@@ -103,17 +103,17 @@ class Bound(Step):
 
 
 class Purpose(enum.Enum):
-    OPERAND = enum.auto()  # a product reads it
-    ACTIVATION = enum.auto()  # it crosses memory
+    OPERAND = enum.auto()  # a matmul reads it
+    ACTIVATION = enum.auto()  # it is written to device memory
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Round(Step):
-    """From a tensor, and its scale if the format has one, to narrow data.
+    """From a tensor, and its scale if the format has one, to quantized data.
 
     Attributes:
       is_bounded: whether its scale comes from a `Bound`, and not from a `Measure`.
-      repeats: in a recomputation, what the forward pass rounded. The tensor may then exceed what was measured.
+      repeats: in a recomputation, what the forward pass quantized. The tensor may then exceed what was measured.
     """
 
     format: Format
@@ -132,7 +132,7 @@ class Descale(Step):
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class ZeroUnused(Step):
-    """From a ragged product's factor and its group sizes to the factor with zeros past the last group."""
+    """From a ragged matmul's factor and its group sizes to the factor with zeros past the last group."""
 
     axis: int
 
@@ -150,7 +150,7 @@ class Keep(Step):
 
 
 class Move(Step):
-    """Runs on narrow data, and keeps its scale."""
+    """Runs on quantized data, and keeps its scale."""
 
 
 class Transfer(Step):
@@ -166,7 +166,7 @@ class Store(Step):
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Send(Step):
-    """A collective that sends narrow data."""
+    """A collective that sends 16-bit data."""
 
     format: Format
 
