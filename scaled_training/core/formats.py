@@ -92,7 +92,7 @@ class Format:
 
     @property
     def is_rounded_by_product(self) -> bool:
-        """Whether each matmul quantizes such an operand for itself, as blocks and integers depend on its contraction."""
+        """Whether each matmul quantizes such an operand for itself, as its scales follow the contraction."""
         return bool(self.block) or self.is_integer_rows
 
     def check_storable(self) -> None:

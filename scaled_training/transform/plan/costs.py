@@ -58,7 +58,7 @@ def find_recomputable(steps: Sequence[Step], draft: Draft, wait: Wait) -> set[No
 
 
 def find_ready_weights(steps: Sequence[Step], wait: Wait) -> list[Node]:
-    """Quantized weights that the backward pass reads too soon for their memory to matter: a `remat`'s, and the last one.
+    """Quantized weights that the backward pass reads too soon for their memory to matter: a `remat`'s, and the last.
 
     To use one as it is costs nothing. To quantize it again would also gather it again, if it is sharded.
     """
