@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import collections
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -34,6 +36,7 @@ _COMPILED_COLUMNS = {
     "state_gb": "state GB",
     "temporaries_gb": "temporary GB",
     "temporaries": "temp. ratio",
+    "memory": "memory ratio",
     "sent_gb": "sent GB",
     "compile_s": "compile CPU s",
     "compile": "compile ratio",
@@ -56,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--rounds", type=int, default=21, help="turns that each contender gets (default: 21)")
     add("--json", type=Path, help=f"with --check, where to write the results (default: {_DEFAULT_JSON})")
     add("--kernels", type=int, default=0, help="for a card, list this many of the costliest kernels")
+    add("--plot", type=Path, metavar="PNG", help="for a card, draw the ratios of time and memory in this file")
     add(
         "--fine-tune",
         nargs="+",
@@ -64,6 +68,11 @@ def _parser() -> argparse.ArgumentParser:
         help="for a card, show the memory of finetune_llama on Llama 3 8B, at these ranks; 0 trains every weight",
     )
     return parser
+
+
+def _require_writable(flag: str, path: Path) -> None:
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ValueError(f"The results can't be written to {path}. Give {flag} a file in a folder that you can write.")
 
 
 def _validate(args: argparse.Namespace) -> None:
@@ -80,9 +89,12 @@ def _validate(args: argparse.Namespace) -> None:
         raise ValueError(f"--kernels takes a positive number, and needs {_CARD_FLAGS}")
     if args.json and not args.check:
         raise ValueError("--json needs --check")
-    path = args.json or _DEFAULT_JSON
-    if args.check and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
-        raise ValueError(f"The results can't be written to {path}. Give --json a file in a folder that you can write.")
+    if args.check:
+        _require_writable("--json", args.json or _DEFAULT_JSON)
+    if args.plot and (not args.card or args.fine_tune):
+        raise ValueError(f"--plot needs {_CARD_FLAGS}, and takes no --fine-tune")
+    if args.plot:
+        _require_writable("--plot", args.plot)
     if args.fine_tune and (min(args.fine_tune) < 0 or not args.card or args.models or args.kernels):
         raise ValueError(f"--fine-tune takes ranks of 0 or more, and no --models or --kernels. It needs {_CARD_FLAGS}")
     if args.fine_tune and not {MIXED_PRECISION, *st.Policy.presets()}.issuperset(args.contenders or ()):
@@ -98,16 +110,22 @@ def _print_timed(models: Sequence[str] | None, contenders: Sequence[str], rounds
             tables.print_row(row, _COLUMNS)
 
 
-def _print_compiled(card: Card, models: Sequence[str] | None, contenders: Sequence[str], kernel_count: int) -> None:
+def _print_compiled(
+    card: Card, models: Sequence[str] | None, contenders: Sequence[str], kernel_count: int
+) -> dict[str, list[dict[str, Any]]]:
+    """Returns each model's rows."""
+    results = collections.defaultdict(list)
     print(f"jax {jax.__version__} for an {card.name}. Times are modelled, not measured. Figures are for one card.")
     for name in models or COMPILED_WORKLOADS:
         tables.print_header(name, _COMPILED_COLUMNS)
         for row in compiled_measure.compare(card, COMPILED_WORKLOADS[name], contenders):
+            results[name].append(row)
             tables.print_row(row, _COMPILED_COLUMNS)
             for kernel in row.get("kernels", [])[:kernel_count]:
-                results = " ".join(f"{x.dtype}{list(x.shape)}" for x in kernel.instruction.results)
+                shapes = " ".join(f"{x.dtype}{list(x.shape)}" for x in kernel.instruction.results)
                 source = kernel.instruction.attribute(r'op_name="(.*?)"')
-                print(f"{1e3 * card.rates.seconds(kernel):>12.2f} ms  {results[:60]:<60}  {source[-60:]}")
+                print(f"{1e3 * card.rates.seconds(kernel):>12.2f} ms  {shapes[:60]:<60}  {source[-60:]}")
+    return results
 
 
 def _print_fine_tuning(card: Card, ranks: Sequence[int], contenders: Sequence[str]) -> None:
@@ -138,7 +156,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         _print_fine_tuning(args.card, args.fine_tune, args.contenders or (MIXED_PRECISION, "fp8"))
     elif args.card:
         contenders = args.contenders or ("flax-fp8", "qwix-fp8", "auto", *NARROW_PRESETS)
-        _print_compiled(args.card, args.models, contenders, args.kernels)
+        results = _print_compiled(args.card, args.models, contenders, args.kernels)
+        if args.plot:
+            from .compiled import plot  # The other benchmarks run without Matplotlib.
+
+            plot.draw(args.card.name, results).savefig(args.plot, format="png", dpi=110)
     else:
         _print_timed(args.models, args.contenders or USUAL_CONTENDERS, args.rounds)
     return 0

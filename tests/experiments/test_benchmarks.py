@@ -17,7 +17,7 @@ import scaled_training as st
 from scaled_training.experiments.benchmarks import __main__ as command
 from scaled_training.experiments.benchmarks import check
 from scaled_training.experiments.benchmarks.check import correctness, speed
-from scaled_training.experiments.benchmarks.compiled import fine_tuning
+from scaled_training.experiments.benchmarks.compiled import fine_tuning, plot
 from scaled_training.experiments.benchmarks.compiled import measure as compiled_measure
 from scaled_training.experiments.benchmarks.compiled.cards import A100, H100, absent_mesh, compile_step
 from scaled_training.experiments.benchmarks.compiled.hlo import read_entry
@@ -142,15 +142,25 @@ def test_on_several_cards_each_holds_its_share_of_a_weight():
     assert compiled.memory_analysis().argument_size_in_bytes == 4 * (3 * 256 * 8 + 3 * 8 + 2 * 2)
 
 
-def test_a_cards_table_is_labelled_as_modelled(monkeypatch, capsys):
+def test_a_cards_table_is_labelled_as_modelled(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(command, "absent_mesh", cpu_mesh)
     monkeypatch.setattr(compiled_measure, "absent_mesh", cpu_mesh)
     monkeypatch.setattr(command, "COMPILED_WORKLOADS", {"mlp": Workload(MLP(width=1024), (4,))})
-    command.main(["--a100", "--contenders", "bf16"])
+    command.main(["--a100", "--contenders", "bf16", "--kernels", "1", "--plot", str(tmp_path / "a.png")])
     title, _, header, *rows = capsys.readouterr().out.splitlines()
     assert "A100. Times are modelled, not measured" in title and "modelled ms" in header
-    mixed, ours = ([float(x) for x in row.split()[1:]] for row in rows)
+    mixed, ours = ([float(x) for x in row.split()[1:]] for row in rows[::2])
+    assert all(" ms  " in kernel for kernel in rows[1::2])
     assert (mixed[2], mixed[3], ours[3]) == (1, 0.02, 0.01)
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_plot_has_a_bar_for_each_ratio_and_none_for_a_failure():
+    mixed = {"contender": "flax-bfloat16", "time": 1, "memory": 1}
+    works, fails = {"contender": "fp8", "time": 0.8, "memory": 0.5}, {"contender": "fp8", "error": "TypeError"}
+    panels = plot.draw("H100", {"llama": [mixed, works], "resnet": [mixed, fails]}).axes
+    heights = [[bar.get_height() for bar in axes.patches] for axes in panels]
+    np.testing.assert_array_equal(heights, [[0.8, np.nan], [0.5, np.nan]])
 
 
 def test_the_fine_tuning_table_is_of_llama_3_8b_with_a_bfloat16_baseline(monkeypatch, capsys):
@@ -209,6 +219,8 @@ def test_how_many_tensors_of_each_model_take_a_measuring_pass(name):
         (["--check", "--json", "no/such/folder.json"], "can't be written"),
         (["--json", "results.json"], "needs --check"),
         (["--kernels", "3"], "needs --h100"),
+        (["--plot", "a.png"], "needs --h100"),
+        (["--h100", "--plot", "no/such/folder.png"], "can't be written"),
         (["--fine-tune", "0"], "needs --h100"),
         (["--h100", "--fine-tune", "0", "--contenders", "qwix-fp8"], "compares flax-bfloat16 and the presets"),
     ],

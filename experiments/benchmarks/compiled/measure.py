@@ -17,6 +17,8 @@ from .cards import Card, absent_mesh, compile_step
 from .hlo import read_entry
 from .roofline import kernels
 
+_RATIOS = {"time": "modelled_ms", "temporaries": "temporaries_gb", "memory": "step_gb", "compile": "compile_s"}
+
 
 def compare(card: Card, workload: Workload, names: Sequence[str]) -> Iterator[dict[str, Any]]:
     """A row for each contender, as it is compiled. Mixed precision comes first."""
@@ -27,8 +29,7 @@ def compare(card: Card, workload: Workload, names: Sequence[str]) -> Iterator[di
         except Exception as error:
             yield failure(name, error)
             continue
-        ratios = {"time": "modelled_ms", "temporaries": "temporaries_gb", "compile": "compile_s"}
-        yield {"contender": name, **row, **{ratio: row[key] / baseline[key] for ratio, key in ratios.items()}}
+        yield {"contender": name, **row, **{ratio: row[key] / baseline[key] for ratio, key in _RATIOS.items()}}
 
 
 def _figures(card: Card, workload: Workload, name: str) -> dict[str, Any]:
@@ -53,6 +54,7 @@ def _figures(card: Card, workload: Workload, name: str) -> dict[str, Any]:
         "matmul_ms": 1e3 * sum(card.rates.seconds(kernel) for kernel in priced if kernel.operations),
         "state_gb": memory.argument_size_in_bytes / 1e9,
         "temporaries_gb": memory.temp_size_in_bytes / 1e9,
+        "step_gb": (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 1e9,
         "sent_gb": sum(kernel.sent(mesh.size) for kernel in priced) / 1e9,
         "compile_s": compile_seconds,
         "kernels": sorted(priced, key=card.rates.seconds, reverse=True),
