@@ -20,8 +20,8 @@ CALL_PARAMS = {
     "remat2": ("jaxpr",),
     "remat_opt": ("fwd_jaxpr",),
 }
-# This also gives XLA a hint about its sub-program, so it stays around that. 0.10 doesn't export it.
-ANNOTATING_CALL = "xla_metadata_call"
+# These also give XLA a hint about their sub-program, so they stay around that.
+ANNOTATING_CALLS = ("compute_on", "xla_metadata_call")
 
 # Primitives that only 0.12 has. `call_hi_primitive` holds `ldexp` and `frexp`.
 NEWER_SMOOTH = "atanpi exp2m1 fma fmuladd one_minus_square polynomial"

@@ -108,7 +108,7 @@ _FAMILIES = {
         cumsum reduce_sum reduce_window_sum scatter-add scatter-sub select_and_gather_add select_and_scatter_add
     """,
     Family.BILINEAR: "conv_general_dilated dot_general ragged_dot_general",
-    Family.CALLS: f"cond scan shard_map while {compat.ANNOTATING_CALL} {' '.join(compat.CALL_PARAMS)}",
+    Family.CALLS: f"cond scan shard_map while {' '.join([*compat.ANNOTATING_CALLS, *compat.CALL_PARAMS])}",
     Family.COLLECTIVES: """
         all_gather all_gather_invariant all_to_all pbroadcast pmax pmin ppermute psum psum_invariant reduce_scatter
     """,
@@ -149,7 +149,9 @@ _TRAITS = {
     Trait.CONVOLVES: "conv_general_dilated",
     Trait.RAGGED: "ragged_dot_general",
     Trait.UNSUPPORTED_PRODUCT: "scaled_dot",
-    Trait.KERNEL: f"ffi_call pallas_call scaled_dot scaled_matmul_wrapper triton_kernel_call {_ATTENTION}",
+    Trait.KERNEL: f"""
+        call_exported ffi_call pallas_call scaled_dot scaled_matmul_wrapper triton_kernel_call {_ATTENTION}
+    """,
     Trait.ATTENDS: _ATTENTION,
     Trait.UNFUSED: """
         cummax cummin device_put gather optimization_barrier reduce_max reduce_min reduce_window_max reduce_window_min

@@ -18,7 +18,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from ..core.tracing import markers, views
 from .boundary import Arguments, Results
-from .compat import ANNOTATING_CALL, CALL_PARAMS, open_jaxpr, scan_counts
+from .compat import ANNOTATING_CALLS, CALL_PARAMS, open_jaxpr, scan_counts
 from .place import Place
 from .program import Annotated, Checkpoint, Cond, Node, Origin, Program, Scan, ShardedJit, ShardMap, Step, While
 from .simplify import simplified
@@ -211,6 +211,6 @@ _CALL_READERS: dict[str, Callable[[Step, Read], Step]] = {
     "remat2": _checkpoint,
     "shard_map": functools.partial(_wrapper, ShardMap),
     "jit": functools.partial(_wrapper, ShardedJit),
-    ANNOTATING_CALL: functools.partial(_wrapper, Annotated),
+    **dict.fromkeys(ANNOTATING_CALLS, functools.partial(_wrapper, Annotated)),
 }
 _JAXPR_PARAMS = ("jaxpr", "cond_jaxpr", "body_jaxpr", "branches")

@@ -1,8 +1,11 @@
 """Scales from bounds: where the plan takes one, that none is exceeded, and that none costs accuracy."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 
@@ -27,7 +30,12 @@ ACTIVATIONS = {
     "tanh": (jnp.tanh, True, True),
     "a function of our own": (lambda a: 3 * a * jax.nn.sigmoid(-1.7 * a) - 0.5, True, True),
     "dropout": (lambda a: jnp.where(KEEP, jax.nn.gelu(a) / 0.9, 0), True, True),
-    "a huge mask": (lambda a: jax.nn.relu(a + np.where(KEEP[:1], 0, -1e9).astype(np.float32)), True, True),
+    "a huge mask": (lambda a: jax.nn.relu(a + np.where(KEEP[:1], 0, -1e9).astype(np.float32)), False, True),
+    "a huge mask, twice": (lambda a: (a + jnp.where(KEEP, 0, -1e9)) * KEEP, False, True),
+    "nan_to_num": (lambda a: jnp.nan_to_num(jnp.where(KEEP, jax.nn.gelu(a), 0)), False, False),
+    "a huge branch that no entry takes": (lambda a: jnp.where(np.ones_like(KEEP), a, -1e9), False, True),
+    "a huge branch that no row takes": (lambda a: jnp.where(np.ones((8, 1), bool), jax.nn.gelu(a), 1e9), True, True),
+    "gates alone": (lambda a: math.prod(jax.nn.sigmoid(jnp.roll(a, i, 1) - 5) for i in range(3)), False, False),
     "in heads": (lambda a: jax.nn.gelu(a.reshape(2, 4, 8, 8)).reshape(a.shape), True, True),
     "in bfloat16": (lambda a: jax.nn.gelu(a.astype(jnp.bfloat16)).astype(a.dtype), True, True),
     "gated": (lambda a: jnp.concatenate([jax.nn.silu(a[:, :32]) * a[:, 32:], a[:, :32]], -1), False, True),
@@ -67,6 +75,34 @@ def test_which_functions_pass_a_bound_on(name):
     activation, forward, backward = ACTIVATIONS[name]
     found = bounded(gradient(activation), PARAMS, X)
     assert (("down", "forward") in found, ("up", "backward") in found) == (forward, backward)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_bounds_cost_no_accuracy(name, monkeypatch):
+    fn = gradient(ACTIVATIONS[name][0])
+    with_bounds = jax.jit(st.autoscale(fn, policy="fp8"))(PARAMS, X)
+    monkeypatch.setattr(Bounds, "formula", lambda *_: None)
+    assert l2_error(with_bounds, jax.jit(st.autoscale(fn, policy="fp8"))(PARAMS, X)) < 0.02
+
+
+def test_a_huge_row_of_padding_leaves_the_others_their_gradient():
+    is_used = (np.arange(8) < 6)[:, None]
+    fn, x = gradient(lambda a: jnp.where(is_used, jax.nn.gelu(a), 0)), np.where(is_used, X, np.float32(1e9))
+    assert bounded(fn, PARAMS, x) == {("down", "forward"), ("up", "backward")}
+    assert l2_error(jax.jit(st.autoscale(fn, policy="fp8"))(PARAMS, x)[0]["up"], fn(PARAMS, x)[0]["up"]) < 0.15
+
+
+@pytest.mark.parametrize("spec", [("d",), (), (None, "d")], ids=str)
+def test_a_bound_follows_explicit_sharding(spec):
+    def apply(p, x):
+        return jax.sharding.reshard(jax.nn.gelu(x @ p["up"]), jax.P(*spec)) @ p["down"] @ p["head"]
+
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        x = jax.device_put(X.reshape(2, 4, 32), jax.P("d"))
+        got, want = jax.jit(st.autoscale(apply, policy="fp8"))(PARAMS, x), jax.jit(apply)(PARAMS, x)
+        assert bool(bounded(apply, PARAMS, x)) == (spec == ("d",))
+    got = st.asarray(got)
+    assert got.sharding == want.sharding and l2_error(got, want) < 0.1
 
 
 @pytest.mark.parametrize("policy", ["int8", "mxfp8", "fp16"])
@@ -113,11 +149,13 @@ def test_no_entry_exceeds_its_bound_even_where_rows_and_weights_are_parallel(nam
 
 
 def test_a_row_keeps_every_bit_and_a_nan_stays_in_its_own():
-    apply = jax.jit(st.autoscale(model(jax.nn.gelu), policy="fp8"))
+    params = st.TrainState.create(apply_fn=None, params=PARAMS, tx=optax.sgd(1), policy="fp8").params
+    assert bounded(model(jax.nn.gelu), params, X)
+    apply = jax.jit(lambda x: st.asarray(st.autoscale(model(jax.nn.gelu))(params, x)))
     others = np.concatenate([X[:4], 1e6 * X[4:]])
     others[6, 0], others[7, 0] = np.nan, np.inf
-    got = np.asarray(apply(PARAMS, others))
-    assert_same_bits(got[:4], np.asarray(apply(PARAMS, X))[:4])
+    got = np.asarray(apply(others))
+    assert_same_bits(got[:4], np.asarray(apply(X))[:4])
     assert np.isfinite(got[:6]).all() and not np.isfinite(got[6:]).any()
 
 

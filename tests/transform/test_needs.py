@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax.training.train_state import TrainState
 from jax import lax
-from jax.experimental import xla_metadata
+from jax.experimental import compute_on, xla_metadata
 
 import scaled_training as st
 from support import l2_error, normal, random_variables
@@ -51,8 +52,18 @@ def mantissas(fn, policy):
 def test_widening_a_block_narrows_nothing(base, wider):
     before, policy = mantissas(Model().apply, base), st.Policy.of(base)
     by_scope = mantissas(st.policy_scope(wider)(Model().apply), base)
-    for after in (mantissas(Model().apply, policy.override({"block_0": wider})), by_scope):
+    by_name, by_glob = (mantissas(Model().apply, policy.override({key: wider})) for key in ("block_0", "block_0/*"))
+    for after in (by_name, by_glob, by_scope):
         assert np.all(after >= before) and np.any(after > before)
+
+
+def test_widening_a_block_whose_only_matmul_is_an_angle_leaves_it_exact():
+    @jax.named_scope("rotary")
+    def rotate(x):
+        return x * jnp.cos(jnp.arange(1000.0, 1016)[:, None] @ jnp.ones((1, 16)))
+
+    (row,) = st.plan(rotate, st.Policy.of("fp8").override({"rotary": "bf16"}))(X).products
+    assert row["lhs"] == "float32"
 
 
 def test_widening_a_block_lowers_the_error():
@@ -102,7 +113,9 @@ WRAPPERS = {
 }
 if hasattr(xla_metadata, "xla_metadata_call"):
     WRAPPERS["xla_metadata_call"] = lambda fn: xla_metadata.xla_metadata_call(fn, group="1")
-HAVE_NO_DERIVATIVE = ("custom_vmap", "composite")
+_compute_on = getattr(compute_on, "compute_on2", compute_on.compute_on)  # JAX 0.12 dropped the 2
+WRAPPERS["compute_on"] = lambda fn: _compute_on(fn, compute_type="device", out_memory_spaces=jax.memory.Space.Device)
+HAVE_NO_DERIVATIVE = ("custom_vmap", "composite", "compute_on")
 
 
 @pytest.mark.parametrize("name", WRAPPERS)
@@ -117,6 +130,52 @@ def test_a_wrapper_changes_neither_the_plan_nor_the_result(name):
     assert formats(wrapped, PARAMS, X) == formats(plain, PARAMS, X)
     got, want = (jax.jit(st.autoscale(fn, policy="fp8", strict=True))(PARAMS, X) for fn in (wrapped, plain))
     assert l2_error(got, want) < 0.01
+
+
+def test_a_head_after_layers_that_we_cannot_see_is_still_the_last_layer():
+    exported = jax.export.export(jax.jit(layers))(PARAMS, X)
+    plan = st.plan(lambda params, x: exported.call(params, x) @ params["head"], "fp8")(PARAMS, X)
+    assert [row["reason"] for row in plan.products] == ["is the last layer"]
+    assert [row["primitive"] for row in plan.kernels] == ["call_exported"]
+
+
+def test_a_decay_that_is_carried_through_a_scan_is_saved_exactly():
+    def loss(params):
+        decay = jax.nn.sigmoid(X @ params["first"] / 100 + params["bias"])
+        start = decay, jnp.ones_like(decay)
+        (_, h), _ = lax.scan(lambda carry, gate: ((carry[0] * gate, carry[1] * carry[0]), None), start, jnp.ones(2048))
+        return h.mean()
+
+    params = PARAMS | {"bias": np.float32([6.5])}
+    assert l2_error(jax.jit(st.grad(loss, policy="fp8"))(params)["bias"], jax.grad(loss)(params)["bias"]) < 0.01
+
+
+def test_no_batch_is_taken_for_a_weight():
+    rows = X * np.where(np.arange(16) == 0, 1e6, 1).astype(np.float32)[:, None]
+
+    def merged(params, batch):
+        y = batch["x"] @ (params["first"] + params["second"] @ params["head"])
+        return jnp.sum(y[1:] ** 2), y[1:]
+
+    for fn, x in [(jax.grad(merged, 1, has_aux=True), rows), (merged, st.as_scaled_array(rows))]:
+        got = st.asarray(jax.jit(st.autoscale(fn, policy="fp8"))(PARAMS, {"x": x})[1])
+        assert l2_error(got, merged(PARAMS, {"x": rows})[1]) < 0.1
+
+
+def test_a_batch_of_group_sizes_ignores_unused_rows():
+    experts, sizes = jnp.ones((2, 1, 16, 16)), np.int32([[6], [6]])
+    is_used = (np.arange(16) < 6)[:, None]
+    x, dy = (np.stack([np.where(is_used, size * X, np.float32(1e3))] * 2) for size in (1, 1e-4))
+    gradient = jax.vmap(jax.grad(lambda w, x, sizes, dy: jnp.sum(lax.ragged_dot(x, w, sizes) * dy)))
+    got = st.asarray(jax.jit(st.autoscale(gradient, policy="fp8"))(experts, x, sizes, dy))
+    assert l2_error(got[0, 0], 1e-4 * X[:6].T @ X[:6]) < 0.01
+
+
+def test_a_forward_sum_within_groups_keeps_a_small_group():
+    numbers = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
+    x = X * np.where(np.arange(16) < 8, 1e-7, 1).astype(np.float32)[:, None]
+    sums = st.autoscale(lambda p: lax.ragged_dot_general(p["a"], p["b"], np.int32([8, 8]), numbers), policy="fp8")
+    assert 0.01 < l2_error(st.asarray(jax.jit(sums)({"a": x, "b": -x}))[0], -x[:8].T @ x[:8]) < 0.1
 
 
 def chunked_cross_entropy(loop):
@@ -186,6 +245,18 @@ def test_an_optimizers_own_matmuls_run_as_written(tx, policy):
     grads, updates = jax.jit(st.autoscale(step, policy=policy))(PARAMS, tx.init(PARAMS))
     assert l2_error(grads, step(PARAMS, tx.init(PARAMS))[0]) > 0.01
     assert l2_error(updates, tx.update(grads, tx.init(PARAMS), PARAMS)[0]) < 1e-5
+
+
+def test_a_preconditioner_that_is_only_stored_for_the_next_step_runs_as_written():
+    tx = optax.GradientTransformation(
+        lambda params: params, lambda grads, roots, params: (grads, jax.tree.map(lambda x: x @ x.T, roots))
+    )
+
+    def step(state):
+        return state.apply_gradients(grads=jax.grad(lambda params: layers(params, X).sum())(state.params))
+
+    state = TrainState.create(apply_fn=None, params=PARAMS, tx=tx)
+    assert l2_error(jax.jit(st.autoscale(step, policy="fp8"))(state).opt_state, step(state).opt_state) < 1e-5
 
 
 def test_the_next_step_of_a_loop_is_no_optimizer():

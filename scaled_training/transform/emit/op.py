@@ -50,7 +50,7 @@ class Op(Generic[StepType]):
     def traced_once(self, function: Callable[..., Any], *key: Hashable) -> Callable[..., Any]:
         """The function of this step, or the same one of an earlier step that is alike. Most layers are."""
         step = self.step
-        key = step.origin.primitive, tuple(step.params.items()), step.permutation, *key
+        key = step.origin.primitive, step.origin.context, tuple(step.params.items()), step.permutation, *key
         return self.traces.setdefault(key, jax.jit(function, inline=True))
 
     def call(self, program: Program, *inputs: Value) -> list[Value]:

@@ -62,7 +62,7 @@ class Labels:
         self._training = find_training(flow, self.live, twins)
         check_vectors(flow, given, self._training)
         check_updates(flow, given)
-        self._optimizer = find_optimizer(flow, self.gradients, self._training)
+        self._optimizer = find_optimizer(flow, program, self.gradients, self._training)
         self._of_training, self._of_all = self._find_demands(given)
         self._roles = Roles(policy, flow, self.weights, self.layers, twins, self._training, self._needs_of)
 
@@ -96,4 +96,4 @@ class Labels:
         paths = {leaf.path for leaf in self.arguments} | {place.layer for place in places}
         scopes = {place.scope for place in places if place.scope}
         for policy in {self.policy} | scopes:
-            policy.check_overrides(paths, "layer or parameter")
+            policy.check_overrides(paths, "layer or parameter (only one that is passed as an argument has a name)")

@@ -1,5 +1,6 @@
 """What the readers of each value demand of it, within one part of a program."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 import jax.numpy as jnp
@@ -36,11 +37,20 @@ class Demands:
         self.needs = Needs(flow, gradients, layers)
         self.returned = flow.upstream(returned, _is_float_move)
         sensitive = [node for step in flow.steps for node in _sensitive_operands(step) if self._counts(step, node)]
-        self.fragile = self._entry_by_entry(sensitive) | self.needs.amplified
-        carries = [step.fed_back for step in flow.steps if isinstance(step, Carry)]
-        self.exact = self.fragile | self._entry_by_entry([*fed_back, *carries])
+        carries = [step for step in flow.steps if isinstance(step, Carry)]
+        carried = self._entry_by_entry(step.fed_back for step in carries)
+        self.fragile = self._entry_by_entry(sensitive + self._decays(carries, carried)) | self.needs.amplified
+        self.exact = self.fragile | carried | self._entry_by_entry(fed_back)
         self.streams = _find_streams(flow, gradients)
         self.plain_sums = _find_plain_sums(flow, ours)
+
+    def _decays(self, carries: list[Carry], carried: set[Node]) -> list[Node]:
+        """What multiplies a carry on its way to the next iteration. An error in it compounds."""
+        starts = [step.result for step in carries if not step.place.is_backward]
+        recurrent = carried & self._flow.downstream(starts, lambda step, x: not _averages(step, x))
+        steps = [step for step in self._flow.steps if step.has(Trait.MULTIPLIES) and not step.place.is_backward]
+        pairs = [pair for step in steps if step.result in recurrent for pair in itertools.permutations(step.inputs)]
+        return [decay for decay, state in pairs if state in recurrent]
 
     def _counts(self, step: Step, operand: Node) -> bool:
         """What an optimizer does with a gradient is its own affair."""

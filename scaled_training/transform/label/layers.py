@@ -5,7 +5,7 @@ import math
 from ..axes import factor_axes
 from ..flow import Carry, Flow, Slice
 from ..program import Node, Step
-from ..registry import Trait
+from ..registry import Family, Trait
 from .weights import Weights
 
 
@@ -20,6 +20,8 @@ class Layers:
         self._from_floats = flow.downstream(given)
         lookups = [step for step in forward if step.has(Trait.LOOKS_UP) and step.inputs[0] in weights]
         self._after_a_layer = self._activations | flow.downstream((step.result for step in lookups), _is_forward)
+        opaque = [node for step in forward if step.family in (None, Family.WIDE) for node in step.outputs]
+        self._after_opaque_steps = flow.downstream(opaque, _is_forward)  # those may hide layers
         slices = [step.result for step in forward if isinstance(step, Slice)]
         self._stacked = flow.downstream(slices, lambda step, _: not step.is_product)
 
@@ -36,7 +38,8 @@ class Layers:
 
         Nor does a gradient, in a first layer: it may be the input's.
         """
-        weights, is_first = self._weights, self._after_a_layer.isdisjoint(product.factors)
+        weights = self._weights
+        is_first = not any(x in self._after_a_layer and weights.is_activation(x) for x in product.factors)
         return sum(weights.is_stored(x) or (weights.is_trained(x) and not is_first) for x in product.factors) == 1
 
     def weight_sides(self, product: Step) -> tuple[int, int]:
@@ -60,7 +63,7 @@ class Layers:
         hidden = flow.upstream(inputs, _is_same_iteration)
         last = set()
         for step in forward:
-            is_lone = self._after_a_layer.isdisjoint(step.factors)
+            is_lone = not any(x in self._after_a_layer or x in self._after_opaque_steps for x in step.factors)
             is_stacked = not self._stacked.isdisjoint(self._weights_of(step))
             if not (is_lone or is_stacked or step.result in hidden):
                 last.add(step.result)

@@ -8,7 +8,7 @@ from ..registry import Trait
 
 
 class Numbering:
-    """Called on two such nodes, it gives equal keys."""
+    """Called on two such nodes, it gives equal keys. It ignores most parameters, so it may also match near twins."""
 
     def __init__(self, flow: Flow) -> None:
         self._keys: dict[Node, Hashable] = {}

@@ -91,11 +91,11 @@ class Roles:
     def _in_layer_of(self, product: Step, forward: Step) -> Role:
         """What the three matmuls of a layer have in common."""
         role, weights = self._named_after(product, forward), self._weights
-        is_layer = role.chosen_by == "override" and Need.OPTIMIZER not in self._needs_of(forward)
+        named = self._overridden_path(forward) if Need.OPTIMIZER not in self._needs_of(forward) else ()
         are_parameters = {weights.is_stored(x) or weights.is_trained(x) for x in forward.factors}
         return dataclasses.replace(
             role,
-            is_named_alone=is_layer and len(self._layers_under[self._overridden_path(forward)]) == 1,
+            is_named_alone=bool(named) and len(self._layers_under[named]) == 1,
             weight_is_certain=self._layers.has_certain_weight(forward),
             weight_has_rival=all(x in weights for x in forward.factors) and len(are_parameters) == 1,
             weight_sides=self._layers.weight_sides(forward),
@@ -114,11 +114,11 @@ class Roles:
         return step.place.layer, self._weights.module_of(namesake), *parameters
 
     def _overridden_path(self, product: Step) -> Path:
-        """The start of its path, up to the last part that its override matches."""
+        """The start of its path, up to the last part that its override matches. A final wildcard names nothing."""
         for pattern, _ in reversed((product.place.scope or self._policy).overrides):
             for path in self._paths(product, product):
                 if start := matched_start(pattern, path):
-                    return start
+                    return () if pattern.rstrip("/").endswith("*") else start
         return ()
 
     def _named_after(self, step: Step, namesake: Step) -> Role:

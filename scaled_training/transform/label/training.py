@@ -1,7 +1,7 @@
 """Finds the part of a program that trains, and the optimizer that follows it."""
 
 from ..flow import Carry, Flow
-from ..program import Node, Step
+from ..program import Node, Program, Step
 from .twins import Twins
 
 
@@ -24,13 +24,17 @@ def find_training(flow: Flow, live: set[Node], twins: Twins) -> set[Node]:
     return training | flow.ancestors(unread) if unread else training
 
 
-def find_optimizer(flow: Flow, gradients: set[Node], training: set[Node]) -> set[Node]:
-    """What is computed from a finished gradient, and what is mixed into that, such as a stored preconditioner.
+def find_optimizer(flow: Flow, program: Program, gradients: set[Node], training: set[Node]) -> set[Node]:
+    """What is computed from a finished gradient, and what is mixed into that or stored beside it: a preconditioner.
 
     The next iteration of a loop over training steps starts afresh.
     """
     following = flow.downstream(gradients, _follows) - gradients
-    return following | (flow.upstream(following, _follows) - training)
+    if not following:
+        return following
+    matrix_shapes = {node.shape for node in program.inputs if len(node.shape) > 1}
+    new_state = [node for node in program.outputs if node.shape in matrix_shapes]
+    return following | (flow.upstream([*following, *new_state], _follows) - training)
 
 
 def _follows(step: Step, operand: Node) -> bool:

@@ -24,6 +24,7 @@ class Weights:
                 self._leaves[node] = (leaf,)
         self._activations: set[Node] = set()
         self._trained = {leaf for leaf in arguments.values() if leaf.is_differentiated}
+        self._trained_arguments: set[Path] = set()
         for step in flow.steps:
             self._follow(step)
         self._modules = self._name_modules(flow)
@@ -37,6 +38,7 @@ class Weights:
     def mark_trained(self, operands: Iterable[Node]) -> None:
         """These get a gradient. That is all that tells the parameters apart around a user's own `jax.grad`."""
         self._trained.update(leaf for node in operands if node not in self._activations for leaf in self.leaves(node))
+        self._trained_arguments = {leaf.argument for leaf in self._trained}
 
     def leaves(self, node: Node) -> tuple[Leaf, ...]:
         """The arguments that the node is a version of."""
@@ -53,11 +55,18 @@ class Weights:
         return max(factors, key=self._likeness, default=None)
 
     def is_stored(self, node: Node) -> bool:
-        """Whether it is a version of parameters that a state holds, or that are stored in a format."""
-        return self._is_version(node, lambda leaf: leaf.state is not None or leaf.stored is not None)
+        """Whether it is a version of what a state holds, or once held. Any other `ScaledArray` may be a batch."""
+        return self._is_version(node, lambda leaf: leaf.state is not None or leaf.layout.policy is not None)
 
     def is_trained(self, node: Node) -> bool:
         return self._is_version(node, self._trained.__contains__)
+
+    def is_among_parameters(self, node: Node) -> bool:
+        """Whether it is a version of a leaf in an argument that has stored or trained parameters."""
+        return self._is_version(node, lambda leaf: leaf.is_parameter or leaf.argument in self._trained_arguments)
+
+    def is_activation(self, node: Node) -> bool:
+        return node in self._activations
 
     def module_of(self, product: Step) -> Path:
         """Attention multiplies what `attn/query` made by what `attn/key` made, so that matmul belongs to `attn`."""

@@ -16,7 +16,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax.extend.core import primitives
 
 from ...core.formats import Format
 from ...core.numerics import bounding
@@ -35,8 +34,8 @@ _DEEPEST = 40  # steps between a tensor and the matmuls behind it, which also li
 
 
 def _admits(format: Format, binades: int) -> bool:
-    """An integer has no range to spare. A bound with no matmul in it knows nothing of the row's size."""
-    return format.grid.is_float and _MATMUL_BINADES <= binades <= math.log2(format.largest / format.smallest)
+    """An integer has no range to spare."""
+    return format.grid.is_float and binades <= math.log2(format.largest / format.smallest)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +54,7 @@ class Bounds:
         self._makers: dict[Node, Step] = {}
         self._curves = Curves(self._makers, labels.gradients)
         self._matmuls: dict[tuple[Node, int], _Limit] = {}
+        self._row_norms: set[Node] = set()
         self._limits: dict[tuple[Node, int, int], _Limit | None] = {}
         self._depth = 0
 
@@ -64,6 +64,7 @@ class Bounds:
     def add_matmul(self, result: Node, row_norms: Node, column_norms: Node) -> None:
         formula = Formula(bounding.of_matmul, (row_norms, column_norms))
         self._matmuls[result, len(row_norms.shape)] = _Limit(formula, _MATMUL_BINADES)
+        self._row_norms.add(row_norms)
 
     def formula(self, node: Node, format: Format, row_axes: tuple[int, ...]) -> Formula | None:
         """A bound on the magnitudes in each row, if there is one that is tight enough for the format."""
@@ -73,13 +74,16 @@ class Bounds:
         limit = self._magnitude(node, rank)
         if limit is None or isinstance(limit.formula, float) or not _admits(format, limit.binades):
             return None
-        return limit.formula
+        sources = limit.formula.nodes
+        if self._row_norms.isdisjoint(sources):  # gates alone say nothing of the row's size
+            return None
+        return limit.formula if all(_is_sharded_like(x, node, rank) for x in sources) else None
 
     def _magnitude(self, node: Node, rank: int) -> _Limit | None:
         return _larger([self._limit(node, rank, sign) for sign in (1, -1)])
 
     def _limit(self, node: Node, rank: int, sign: int) -> _Limit | None:
-        """Of `sign * node`. With the sign, a mask of -1e9 before a ReLU costs nothing."""
+        """At least `sign * node`. With the sign, a large negative bias before a ReLU costs nothing."""
         key = node, rank, sign
         if key not in self._limits and self._depth < _DEEPEST:
             self._depth += 1
@@ -95,7 +99,7 @@ class Bounds:
             return None
         if node in (curve.argument, curve.gradient) or step.is_move:
             return self._of_step(step, node, rank, sign)
-        if sign < 0:  # A curve's limit is that of its magnitude.
+        if sign < 0:  # The next line bounds the magnitude, which serves both signs.
             return self._limit(node, rank, 1)
         return self._of_curve(node, rank) or _larger([self._of_step(step, node, rank, each) for each in (1, -1)])
 
@@ -120,6 +124,8 @@ class Bounds:
 
         if step.has(Trait.ADDS):
             left, right = step.inputs
+            if any(self._may_be_a_mask(x, node) for x in step.inputs):
+                return None
             return _combined(jnp.add, [term(left), term(right, -sign if step.has(Trait.SUBTRACTS) else sign)])
         if step.has(Trait.MULTIPLIES):
             return _times(*map(factor, step.inputs))
@@ -127,7 +133,7 @@ class Bounds:
             reciprocal = Formula(functools.partial(bounding.of_reciprocal, rank=rank), (step.inputs[1],))
             return _times(factor(step.inputs[0]), _Limit(reciprocal))
         if step.has(Trait.CHOOSES):
-            return _larger(list(map(term, step.inputs[1:])))
+            return self._of_choice(step, list(map(term, step.inputs[1:])), rank)
         if isinstance(step, ZeroUnused):
             return self._magnitude(step.inputs[0], rank)
         if intervals.is_identity(step):
@@ -138,6 +144,27 @@ class Bounds:
             return _larger([self._limit(x, rank, sign) for x in step.inputs])
         return None
 
+    def _of_choice(self, step: Step, branches: list[_Limit | None], rank: int) -> _Limit | None:
+        """A branch that a row never takes must not set its bound, as `nan_to_num`'s largest float would."""
+        predicate = self._before_broadcasting(step.inputs[0])
+        if predicate.has_type(jnp.bool_) and math.prod(predicate.shape[rank:]) == 1:
+            return _combined(jnp.where, [_of_values(predicate, rank, 1), *reversed(branches)])
+        return _larger(branches) if sum(branch != _Limit(0.0) for branch in branches) <= 1 else None
+
+    def _before_broadcasting(self, node: Node) -> Node:
+        maker = self._makers.get(node)
+        if maker is None or maker.name != "broadcast_in_dim":
+            return node
+        source = maker.inputs[0]
+        return source if len(source.shape) in (0, len(node.shape)) else node
+
+    def _may_be_a_mask(self, term: Node, result: Node) -> bool:
+        """An added mask is huge, and only where a later step removes it. A bias comes with the parameters."""
+        if self._is_small(term, result):
+            return not self._weights.is_among_parameters(term)
+        curve = self._curves(term)
+        return curve.is_constant and curve.gradient is None and bool(curve.values.low != curve.values.high)
+
     def _is_small(self, operand: Node, result: Node) -> bool:
         """A bias, a gain or a row's statistic costs little to measure."""
         return not operand.is_literal and (operand.size < result.size or operand in self._weights)
@@ -145,7 +172,7 @@ class Bounds:
     def _of_reshape(self, step: Step, rank: int, sign: int) -> _Limit | None:
         source, node = step.inputs[0], step.result
         rows = node.shape[:rank]
-        if step.origin.primitive is not primitives.reshape_p or step.params["dimensions"] is not None:
+        if step.name != "reshape" or step.params["dimensions"] is not None:
             return None
         if source.shape[:rank] == rows:
             return self._limit(source, rank, sign)
@@ -159,14 +186,19 @@ class Bounds:
 
 def _keeps_rows(step: Step, result: Node, rank: int) -> bool:
     """Whether it only splits or joins features, as around a fused gate and up projection."""
-    primitive = step.origin.primitive
-    if primitive is primitives.pad_p and any(map(any, step.params["padding_config"][:rank])):
+    if step.name == "pad" and any(map(any, step.params["padding_config"][:rank])):
         return False
     is_cut = step.has(Trait.SLICES) and len(step.inputs) == 1
-    if not (is_cut or primitive in (primitives.concatenate_p, primitives.pad_p)):
+    if not (is_cut or step.name in ("concatenate", "pad")):
         return False
     source = step.inputs[0]
     return len(source.shape) == len(result.shape) and source.shape[:rank] == result.shape[:rank]
+
+
+def _is_sharded_like(source: Node, node: Node, rank: int) -> bool:
+    """Whether a scale that is computed from the source suits the node's rows, under explicit sharding."""
+    own, wanted = (x.aval.sharding.spec[:rank] for x in (source, node))
+    return all(axes in (None, other) for axes, other in zip(own, wanted, strict=False))
 
 
 def _of_values(node: Node, rank: int, sign: int) -> _Limit:

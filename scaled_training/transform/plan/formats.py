@@ -129,6 +129,8 @@ def _choose_formats(step: Step, labels: Labels, role: Role, remedies: list[Remed
             return [widened, widened], remedy.reason
     if formats[0].bits > 8:
         return formats, reason
+    if step.has(Trait.RAGGED) and len(step.inputs[2].shape) > 1:
+        return [BFLOAT16] * 2, "has a batch of group sizes"
     if formats[0] == INT8 and not _has_integer_kernel(step):
         return [BFLOAT16] * 2, "has no int8 form"
     if role.policy.tuned_for is not None and (drawback := _drawback(step, role, formats[0])):
@@ -141,7 +143,8 @@ def _widens(role: Role) -> bool:
 
 
 def _is_lifted(remedy: Remedy, role: Role) -> bool:
-    if role.is_named_alone:
+    # A block's only matmul may be an angle, which has no parameter and is no layer.
+    if role.is_named_alone and (role.parameter or not _widens(role)):
         return True
     return bool(role.chosen_by) and not (remedy.is_essential or _widens(role))
 
@@ -169,8 +172,7 @@ def _has_integer_kernel(step: Step) -> bool:
     if not step.has(Trait.RAGGED):
         return not step.has(Trait.CONVOLVES)
     lhs, rhs = factor_axes(step)
-    are_matrices = all(len(axes.free) == len(axes.contracted) == 1 and not axes.batch for axes in (lhs, rhs))
-    return are_matrices and len(step.inputs[2].shape) == 1
+    return all(len(axes.free) == len(axes.contracted) == 1 and not axes.batch for axes in (lhs, rhs))
 
 
 def _mixes_terms(step: Step, format: Format, role: Role) -> bool:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterable
 
 import jax
-import jax.numpy as jnp
 
 from ...core.formats import BFLOAT16, FLOAT16, FLOAT32, Format
 from ..axes import factor_axes, ragged_axes
@@ -129,7 +128,9 @@ class Operands:
         (x, weight), (left, right) = product.factors, factor_axes(product)
 
         def norms(source: Node, operand: Node, format: Format, axes: tuple[int, ...], kept: tuple[int, ...]) -> Node:
-            result = Node(jax.core.ShapedArray(tuple(operand.shape[axis] for axis in kept), jnp.float32))
+            sharding = operand.aval.sharding
+            sharding = sharding.update(spec=jax.P(*(sharding.spec[axis] for axis in kept)))
+            result = Node(operand.aval.update(shape=tuple(operand.shape[axis] for axis in kept), sharding=sharding))
             self.append(
                 body, [serving(product, Norms, [source, operand], [result], format=format, axes=axes, kept=kept)]
             )

@@ -17,7 +17,7 @@ def row_axes(step: Step, side: int, format: Format, role: Role, labels: Labels) 
     node, axes = step.factors[side], factor_axes(step)[side]
     if not _takes_row_scales(step, format, role, labels) or _is_shared_by_examples(node, axes, role):
         return None
-    if not step.place.is_backward:
+    if not step.place.is_backward and not sums_within_groups(step):
         return axes.contracted
     is_gradient_beside_a_weight = node in labels.gradients and role.weight is not None
     return axes.contracted if is_gradient_beside_a_weight else axes.free

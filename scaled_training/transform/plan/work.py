@@ -76,7 +76,8 @@ def _of_product(product: Step) -> int:
     (lhs, rhs), (_, rhs_axes) = product.factors, factor_axes(product)
     columns = math.prod(rhs.shape[axis] for axis in rhs_axes.free)
     if product.has(Trait.CONVOLVES):
-        return 2 * product.result.size * rhs.size // columns
+        zeros_skipped = math.prod(product.params["lhs_dilation"])  # as in a strided convolution's input gradient
+        return 2 * product.result.size * rhs.size // (columns * zeros_skipped)
     return 2 * lhs.size * columns
 
 
