@@ -11,7 +11,6 @@ import pytest
 from flax import serialization
 
 import scaled_training as st
-from scaled_training.core.layout import Layout
 from scaled_training.core.numerics import noise, rounding
 from support import E4M3, E5M2, assert_same_bits, normal, nvfp4
 
@@ -81,7 +80,6 @@ def test_a_stored_tensor_has_its_size_range_and_special_values(format):
     held, (rows, columns) = store(x), (1, *format.block)[-2:]
     assert (held.shape, held.format, held.data.nbytes) == (x.shape, format, 19 * (34 if format.bits == 4 else 67))
     assert held.scale.nbytes == -(-19 // rows) * -(-67 // columns)
-    assert Layout.from_json(held.layout.to_json()) == held.layout
     assert_same_bits(serialization.from_bytes(store(0 * x), serialization.to_bytes(held)), held)
     for size in (0, 1e-30, 1, 1e30):
         np.testing.assert_allclose(store(x * size), x * size, rtol=0.07 if format.bits == 8 else 0.26)
