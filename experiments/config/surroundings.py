@@ -20,11 +20,13 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
+import scaled_training as st
+
 from .records import captured, describe, is_the_config, on_host, shortened
 
 _MAX_DEPTH = 8
 _MAX_SHOWN_VALUES = 100
-_PLAIN = (type(None), numbers.Number, str, os.PathLike, enum.Enum, np.ndarray, np.generic, np.dtype)
+_PLAIN = (type(None), numbers.Number, str, os.PathLike, enum.Enum, np.ndarray, np.generic, np.dtype, st.Policy)
 
 # Each field and variable that has changed during a run. It outlives that run: a sweep's next one finds a cache full.
 _state: set[tuple[str, str]] = set()

@@ -5,9 +5,11 @@ release had there (`saved`) and after a run twice as long (`continued`). format_
 same for a run whose second moments that release held in 8 bits, and this one holds wider. format_1_exports.zip is
 from the last release without a ledger: an image run that is `finished`, the same `stopped` while it was extended, and a
 `lora` run with its `base` and its exports. format_1_ledger.zip is from the first release with a ledger: image runs
-under `fp8` and `fp8_minimal`, and the fine-tune `fp8_lora` with its base and its data.
+under `fp8` and `fp8_minimal`, and the fine-tune `fp8_lora` with its base and its data. format_1_int8.zip is
+from the same release: an image run whose config holds a `Policy` of its own.
 """
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -19,7 +21,10 @@ import pytest
 from flax.traverse_util import flatten_dict
 from PIL import Image
 
+import scaled_training as st
 from scaled_training.experiments import UserError, load_config, load_params, train_and_evaluate
+from scaled_training.experiments.training.loop import Loop
+from scaled_training.experiments.workdir.tensors import name_of, parts_of, tensors
 from support import assert_same_bits, l2_error
 
 IMAGE = {"dataset": "digits.npz", "policy": "fp8", "optimizer": "adam"}
@@ -43,6 +48,9 @@ def run(tiny, workdir, length):
         return tiny.run(workdir, num_epochs=length, **IMAGE | {"optimizer": optax.adamax})
     if workdir.name in ("fp8", "fp8_minimal"):
         return tiny.run(workdir, num_epochs=length, **IMAGE | {"policy": workdir.name})
+    if workdir.name == "int8":
+        policy = dataclasses.replace(st.Policy.of("int8"), hadamard_size=16)
+        return tiny.run(workdir, num_epochs=length, **IMAGE | {"policy": policy})
     if workdir.name == "fp8_lora":
         config = load_config("finetune_llama", num_steps=4 * length, sequence_length=16, sample_tokens=0, **LORA)
     else:
@@ -70,8 +78,27 @@ def test_it_continues_with_its_moments_and_logs(tiny, workdir, capsys):
     run(tiny, workdir, length=2)
     assert "Resuming from step" in capsys.readouterr().out
     assert (workdir / "metrics.jsonl").read_text().startswith(logged)
-    # Another processor may round otherwise. With its moments lost, the image run ends 0.17 away.
-    assert l2_error(params_of(workdir), archived(workdir, "continued")) < 0.02
+    # Another processor may round otherwise. With its moments lost, the image run ends 0.17 away, and `fp8_minimal` 0.21.
+    # That one's 8-bit parameters are rounded stochastically: with other random bits, its own release ends 0.09 away.
+    bound = 0.12 if workdir.name == "fp8_minimal" else 0.02
+    assert l2_error(params_of(workdir), archived(workdir, "continued")) < bound
+
+
+@pytest.mark.parametrize("workdir", ["fp8_minimal", "int8"], indirect=True)
+def test_its_8_and_4_bit_tensors_resume_bit_for_bit(tiny, workdir, monkeypatch):
+    restored = {}
+
+    def stop(loop, folder):
+        restored.update({name_of(path): x for path, x in tensors(loop.state.arrays()).items()})
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Loop, "run", stop)
+    with pytest.raises(KeyboardInterrupt):
+        run(tiny, workdir, length=2)
+    saved = tiny.arrays(workdir, 6)
+    names = [name for name, parts in saved.items() if name.endswith("kernel") and parts["data"].itemsize == 1]
+    assert len(names) == (6 if workdir.name == "fp8_minimal" else 4)
+    assert_same_bits({name: parts_of(restored[name]) for name in names}, {name: saved[name] for name in names})
 
 
 @pytest.mark.parametrize("workdir", ["stopped"], indirect=True)
