@@ -40,7 +40,8 @@ def _parser() -> argparse.ArgumentParser:
         usage="%(prog)s --config CONFIG --workdir DIR [--config.FIELD=VALUE ...]",
         description="Trains a model, or runs a sweep. Rerun the same command to resume.",
         epilog="example:\n  %(prog)s --config default --workdir runs/fp8 --config.policy=fp8\n\n"
-        f"policies: {', '.join(st.Policy.presets())}, or none for plain float32 Flax\n"
+        f"policies: {', '.join(st.Policy.presets())},\n"
+        "  auto for the fastest on this chip, or none for plain float32 Flax\n"
         f"shipped configs: {', '.join(shipped_configs())}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,

@@ -100,7 +100,7 @@ def not_empty(advice: str) -> Check:
     return check
 
 
-POLICIES = ("none", *st.Policy.presets())
+POLICIES = ("none", "auto", *st.Policy.presets())
 
 # What the training loop reads, whatever the task. docs/experiments.md explains them.
 COMMON_FIELDS: Fields = {

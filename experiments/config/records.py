@@ -34,6 +34,12 @@ def describe(value: Any) -> Any:
     return Recorder(object).record(value)
 
 
+def policy_label(policy: st.Policy | None) -> str:
+    if policy and policy.tuned_for:
+        return f"{policy.name} ({policy.operands} operands, for {policy.tuned_for})"
+    return policy.name if policy else "none"
+
+
 def captured(function: FunctionType) -> dict[str, Any]:
     """A function's default arguments, the variables that it closes over, and the global numbers that it names."""
     code = function.__code__
@@ -64,8 +70,8 @@ class Recorder:
             return value
         if isinstance(value, os.PathLike):
             return os.fspath(value)
-        if isinstance(value, st.Policy):
-            return repr(value)
+        if isinstance(value, st.Policy):  # A run may move to another chip. A sweep may compare two.
+            return repr(value) if self.shown is object else re.sub(r"auto\('.*?'\)", "auto()", repr(value))
         if isinstance(value, functools.partial):
             return _call(self.record(value.func), self.record(value.args), self.record(value.keywords))
         if dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from ..config.fields import POLICIES, OnResume
 from ..config.loading import override
-from ..config.records import record
+from ..config.records import policy_label, record
 from ..errors import UserError, explaining_memory, needs_config
 from ..processes import on_primary, say
 from ..tasks.registry import TASKS, task_class
@@ -108,7 +108,9 @@ def _restored(config: ConfigDict, workdir: Path, dataset: str | None) -> Iterato
         explaining_memory("using the model", "Lower batch_size, or use less data."),
     ):
         task = task_class(config).for_finished_run(config, local, dataset)
-        yield task, devices, restore_model(task, devices, workdir, step_in_use(task, summary)), local
+        step = step_in_use(task, summary)
+        say(f"Using the model of step {step}, under {policy_label(task.policy)}.")
+        yield task, devices, restore_model(task, devices, workdir, step), local
 
 
 def _complete_result(workdir: Path) -> None:

@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 import jax
 from tqdm import tqdm
 
+import scaled_training as st
+
 from ..errors import Interrupted
 from ..processes import is_primary, on_primary, say
 from ..workdir.checkpoints import Checkpoints
@@ -44,6 +46,12 @@ class Progress:
     initial_loss: float | None = None
     best_loss: float | None = None
     best_step: int | None = None
+    # Under the policy `auto`: what it chose on each chip that the run came to.
+    auto: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    def note_chip(self, policy: st.Policy) -> None:
+        if not self.auto or self.auto[-1]["chip"] != policy.tuned_for:
+            self.auto.append({"from_step": self.step, "chip": policy.tuned_for, "operands": str(policy.operands)})
 
     def rank(self, test_loss: float) -> None:
         if self.step == 0:
@@ -90,6 +98,8 @@ class Loop:
 
     def _train(self) -> bool:
         start, total = self.progress.step, self._task.total_steps
+        if self._task.policy and self._task.policy.tuned_for and (start == 0 or start < total):
+            self.progress.note_chip(self._task.policy)
         if start == 0 and (self._task.evaluate_first or total == 0):
             self._log(evaluate=True)
         if start < total:
@@ -171,7 +181,8 @@ class Loop:
                 f"step {step}: " + ", ".join(f"{name} {value:,.{_decimals(value)}f}" for name, value in metrics.items())
             )
         scales = log2_scales(self.state.arrays())
-        on_primary(lambda: self._logs.write(step, metrics, scales))
+        labels = {"chip": self.progress.auto[-1]["chip"]} if self.progress.auto else {}
+        on_primary(lambda: self._logs.write(step, metrics, labels, scales))
         self._restart_clock()
         return metrics
 

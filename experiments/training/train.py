@@ -11,7 +11,7 @@ import jax
 from ml_collections import ConfigDict
 
 from ..config.fields import OnResume
-from ..config.records import record
+from ..config.records import policy_label, record
 from ..errors import Diverged, explaining_memory
 from ..processes import on_primary, say
 from ..tasks.registry import check_config
@@ -95,7 +95,7 @@ def _train(decision: Decision, steps: Steps, folder: RunFolder) -> dict[str, Any
     on_primary(folder.publish)
     say(overview(loop.state.train.params))
     say(f"Parameters and optimizer state: {loop.state.bytes_per_param():.2f} bytes per parameter")
-    say(f"Training to step {task.total_steps} under {_policy_name(task)}, on {_describe(devices)}.")
+    say(f"Training to step {task.total_steps} under {policy_label(task.policy)}, on {_describe(devices)}.")
 
     reports = Reports(steps, folder.draft / "report")
     if loop.progress.step == 0 and task.total_steps > 0:
@@ -169,7 +169,7 @@ def _summary(task: Task, loop: Loop, finite: bool) -> dict[str, Any]:
     summary = {
         "format_version": FORMAT_VERSION,
         "status": "finished" if finite else "diverged",
-        "policy": _policy_name(task),
+        "policy": task.policy.name if task.policy else "none",
         "dataset": record(task.config.dataset),
         "steps": progress.step,
         "skipped_steps": int(loop.state.skipped_steps),
@@ -178,6 +178,8 @@ def _summary(task: Task, loop: Loop, finite: bool) -> dict[str, Any]:
         # An evaluation from before the run diverged is not its result.
         **(progress.test_metrics if finite else {"test_loss": None, "test_accuracy": None}),
     }
+    if progress.auto:
+        summary["auto"] = progress.auto
     if task.epochs_per_step:
         summary["epoch"] = progress.step * task.epochs_per_step
     if task.keeps_best:
@@ -208,10 +210,6 @@ def _diverged(workdir: Path, summary: dict[str, Any]) -> Diverged:
     if (finished := SavedRun(workdir).finished_step) is not None:
         lines.append(f"The result of step {finished} stands.")
     return Diverged("\n".join(lines))
-
-
-def _policy_name(task: Task) -> str:
-    return "none" if task.policy is None else task.policy.name
 
 
 def _describe(devices: Devices) -> str:

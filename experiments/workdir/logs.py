@@ -3,7 +3,6 @@
 import contextlib
 import json
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +30,10 @@ class Logs:
         for _ in range(2):
             self._add_event(step=first_step, session_log=SessionLog(status=SessionLog.START))
 
-    def write(self, step: int, metrics: Mapping[str, float], log2_scales: Mapping[str, int]) -> None:
-        for name, row in [(METRICS, metrics), *[(SCALES, {"log2_scale": log2_scales})] * bool(log2_scales)]:
-            with (self._folder / name).open("a", encoding="utf-8", newline="") as file:
-                file.write(to_json({"step": step, **row}) + "\n")
+    def write(self, step: int, metrics: dict[str, float], labels: dict[str, str], log2_scales: dict[str, int]) -> None:
+        self._add_row(METRICS, {"step": step, **labels, **metrics})
+        if log2_scales:
+            self._add_row(SCALES, {"step": step, "log2_scale": log2_scales})
         scalars = {**metrics, **{f"log2_scale/{name}": value for name, value in log2_scales.items()}}
         self._add_event(step=step, summary=Summary(value=[{"tag": t, "simple_value": x} for t, x in scalars.items()]))
 
@@ -45,6 +44,10 @@ class Logs:
 
     def close(self) -> None:
         self._events.close()
+
+    def _add_row(self, name: str, row: dict[str, Any]) -> None:
+        with (self._folder / name).open("a", encoding="utf-8", newline="") as file:
+            file.write(to_json(row) + "\n")
 
     def _add_event(self, **fields: Any) -> None:
         self._events.write(Event(wall_time=time.time(), **fields).SerializeToString())

@@ -11,11 +11,13 @@ import numpy as np
 import pytest
 from flax import nnx
 
+import scaled_training as st
 from scaled_training.experiments import UserError, load_config, load_params, train_and_evaluate
 from scaled_training.experiments.tasks.language.huggingface.tokenizer import PretrainedTokenizer
 from scaled_training.experiments.tasks.language.task import LanguageTask
 from scaled_training.experiments.training.devices import Devices
 from scaled_training.experiments.training.state import abstract_state, create_state
+from scaled_training.experiments.workdir.tensors import describe
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -130,6 +132,14 @@ def test_the_state_is_narrow_and_sharded_before_the_next_tensor_is_read(llama, t
     assert (kernel.data.dtype, kernel.data.addressable_data(0).shape) == (np.float16, (1, 16, 24))
     for got, want in zip(*map(jax.tree.leaves, (state.arrays(), expected)), strict=True):
         assert (got.shape, got.dtype, got.sharding) == (want.shape, want.dtype, want.sharding)
+
+
+def test_under_auto_adapters_and_their_base_are_stored_alike_on_every_chip(llama, text_file):
+    stored = []
+    for policy in ("fp8", *map(st.Policy.auto, ("A100", "cpu"))):
+        config = finetune(llama, text_file, lora_rank=2, policy=policy)
+        stored.append(describe(abstract_state(LanguageTask(config), Devices(config)).arrays()))
+    assert stored[1:] == [stored[0]] * 2
 
 
 def test_adapters_get_the_usual_rate():
