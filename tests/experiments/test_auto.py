@@ -50,7 +50,7 @@ def test_a_run_goes_on_under_each_chips_choice(tiny, tmp_path, move_to, monkeypa
 def test_overrides_move_with_it_and_may_not_change(exporter, move_to):
     for epochs, kind in enumerate(["H100", "A100"], 1):
         move_to(kind)
-        summary = exporter.run("run", policy=st.Policy.auto().override({"w": "fp32"}), num_epochs=epochs)
+        summary = exporter.run("run", policy=st.Policy.auto().override({"w": "fp32"}), num_epochs=epochs, report=False)
     assert [(each["from_step"], each["chip"]) for each in summary["auto"]] == [(0, "Hopper"), (2, "Ampere")]
     with pytest.raises(UserError, match="another config"):
         exporter.run("run", policy=st.Policy.auto().override({"w": "bf16"}), num_epochs=2)

@@ -342,6 +342,18 @@ def test_labels_at_the_end_of_unnamed_columns_are_asked_about(tmp_path, digits, 
     assert_reads(tmp_path, moved, label_column=65)
 
 
+@pytest.mark.parametrize("labels", [[-1, 1, -1, 1], [-1, 0, 1, 2]], ids=["signs", "unlabelled"])
+def test_so_are_negative_labels_at_the_end(tmp_path, digits, labels):
+    write_csv(tmp_path, digits, lambda rows: text([row[1] % 4, *row[2:], labels[row[0]]] for row in rows))
+    assert re.search("in column 1 or in column 65.*label_column", refusal(tmp_path))
+
+
+def test_labels_that_pandas_saved_as_its_index_can_be_named(tmp_path, digits):
+    write_csv(tmp_path, digits, lambda rows: text([["", *HEADER[1:]], *rows]))
+    assert re.search(r"columns 1 \(\), 2 \(pixel0\).*label_column", refusal(tmp_path))
+    assert_reads(tmp_path, digits, label_column=1)
+
+
 def test_a_validation_file_is_the_test_set_or_is_reported(tmp_path, digits, capsys):
     for split, name in (("train", "train"), ("test", "dev")):
         table = np.column_stack([digits[f"y_{split}"], digits[f"x_{split}"].reshape(-1, 64)])

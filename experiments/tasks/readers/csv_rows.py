@@ -42,9 +42,7 @@ def read_rows(path: Path, encoding: str | None, dialect: Dialect, progress: Prog
     line = 1
     try:
         for cells in reader:
-            # Doubled quotes show that a CSV was quoted on purpose. A TSV often isn't, whatever its cells hold.
-            is_doubtful = reader.line_num > line and (dialect["delimiter"] == "\t" or '"' not in "".join(cells))
-            if is_doubtful and may_lack_quoting():
+            if reader.line_num > line and _may_be_several_rows(cells, dialect["delimiter"]) and may_lack_quoting():
                 raise UserError(
                     f'{path}, line {line}: a " here and one on line {reader.line_num} could enclose one cell, or be '
                     "text in separate rows. If they are text, put those two cells in quotes and double the quotes "
@@ -59,11 +57,19 @@ def read_rows(path: Path, encoding: str | None, dialect: Dialect, progress: Prog
         ) from error
 
 
+def _may_be_several_rows(cells: list[str], delimiter: str) -> bool:
+    """Doubled quotes show that a CSV was quoted on purpose. A TSV often isn't, whatever its cells hold."""
+    text = "".join(cells)
+    return (delimiter in text or text == cells[0]) and (delimiter == "\t" or '"' not in text)
+
+
 def _has_a_row_on_each_line(path: Path, encoding: str | None, delimiter: str) -> bool:
     """Whether the file is also a table if its quotes are mere text."""
     lines = (line for line in read_lines(path, encoding) if line.strip() and not line.startswith("sep="))
     first = next(lines)
     padding = f"{delimiter}\n"  # A row may end in empty cells.
     count = first.rstrip(padding).count(delimiter)
+    if delimiter == "\t" and count:  # Text has few tabs, so a line with any is a row, if a ragged one.
+        return '"' not in first and all(delimiter in line for line in lines)
     fits = (line.rstrip(padding).count(delimiter) <= count <= line.count(delimiter) for line in lines)
     return '"' not in first and all(fits)

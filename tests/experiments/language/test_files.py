@@ -32,6 +32,13 @@ def as_parquet(records):
     return file.getvalue()
 
 
+def as_arrow(records):
+    file, table = io.BytesIO(), pyarrow.Table.from_pylist(records)
+    with pyarrow.ipc.new_file(file, table.schema) as writer:
+        writer.write(table)
+    return file.getvalue()
+
+
 @pytest.fixture
 def save(tmp_path):
     def save(name, content):
@@ -58,7 +65,10 @@ SAVED = {
     "qa.txt": as_csv(delimiter="\t"),
     "excel.csv": ("sep=;\r\n" + as_csv(("Question", "Answer "), delimiter=";") + ";\r\n").encode("utf-8-sig"),
     "qa.csv.gz": gzip.compress(as_csv(quoting=csv.QUOTE_ALL).encode(), mtime=0),
+    "ended.tsv": as_csv(delimiter="\t", lineterminator="\t\n"),
+    "noted.csv": as_csv(("question", "answer", "good|bad"), lineterminator=",\n"),
     "qa[1].parquet": as_parquet(RECORDS),
+    "qa.feather": as_arrow(RECORDS),
 }
 
 
@@ -137,6 +147,13 @@ def test_stray_quotes_do_not_join_rows(preview, save, delimiter, header):
     lines[1], lines[3] = lines[1].replace('"To be', '"""To be"'), lines[3].replace('5 feet 11"', '"5 feet 11"""')
     examples = preview(save("data.tsv", "\n".join(lines)))
     assert [row[1] in example.replace("«", "") for row, example in zip(rows, examples, strict=True)] == [True] * 4
+
+
+@pytest.mark.parametrize("between", ["Two?\t2", "Two?\t2\tn\tmore"])
+def test_nor_do_they_in_a_tsv_whose_rows_are_ragged(preview, save, between):
+    lines = ["question\tanswer\tnote", 'Who?\t"To be\tn', between, 'Tall?\t5 feet 11"\tn']
+    with pytest.raises(UserError, match='line 2: a " here and one on line 4'):
+        preview(save("data.tsv", "\n".join(lines)))
 
 
 @pytest.mark.parametrize("number", ["1.10", "1e3", "-0.50", "12345678901234567890.1", "100"])

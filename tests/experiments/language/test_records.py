@@ -41,6 +41,8 @@ DEEP = 600 * "[" + 600 * "]"
         ),
         ({"messages": [Q | {"masked": True, "images": []}, A], "label": True}, CHAT),
         ({"messages": [Q, turn("assistant", "", weight=0), Q, A]}, f"u:Q$\na:$\n{CHAT}"),
+        ({"messages": [Q, A | {"tool_calls": "[]"}]}, CHAT),
+        (ALPACA | {"output": [{"type": "output_text", "text": "A"}]}, CHAT),
         (ALPACA | {"output": [{"type": "text", "text": "A"}]}, CHAT),
         ({"segments": [{"label": True, "text": "PQ", "loss": False}, {"label": True, "text": "A"}]}, "PQ«A$»"),
         ({"text": "ab", "label": 0}, "a«b$»"),
@@ -94,7 +96,7 @@ def test_a_document_has_one_start_and_one_end_token(llama, preview, text):
         ({"prompt": "Q", "completion": "A", "label": False}, "should not be learned"),
         ({"messages": [Q, A], "label": False}, "should not be learned"),
         ({"messages": [Q, A], "kto_tag": "False"}, "should not be learned"),
-        ({"text": "A", "label": False}, "should not be learned"),
+        ({"text": "A", "label": False}, "should not be learned.*text_field"),
         (ALPACA | {"label": 0}, "should not be learned.*text_field"),
         (ALPACA | {"loss": False}, "should not be learned"),
         ({"messages": [Q, A], "loss_mask": [0, 0]}, "should not be learned"),
@@ -106,6 +108,10 @@ def test_a_document_has_one_start_and_one_end_token(llama, preview, text):
         ({"messages": [Q, turn("assistant", [{"text": "A", "loss": False}])]}, "part of a message is marked"),
         ({"messages": [Q | {"images": ["cat.png"]}, A]}, "read only text"),
         ({"messages": [turn("user", [{"text": "Q", "image_url": "cat.png"}]), A]}, "read only text"),
+        ({"messages": [Q | {"image_base64": "AAAA"}, A]}, "read only text"),
+        (ALPACA | {"Image": "cat.png"}, "read only text"),
+        ({"messages": [Q, turn("assistant", [{"type": "thinking", "text": "hm"}, {"text": "A"}])]}, "Only text parts"),
+        ({"messages": [Q, turn("assistant", "", tool_calls="[]")]}, "say nothing"),
         ({"prompt": "Q", "completion": "A", "audio": "a.wav"}, "read only text"),
         *(
             ({"messages": [Q, turn("assistant", empty), Q, A]}, "teach the model to say nothing")

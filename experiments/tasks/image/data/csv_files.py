@@ -57,8 +57,8 @@ def read_csv(path: Path, split: str, options: Options) -> Split:
 
 def _may_be_labels(last: np.ndarray, first: Sequence[float]) -> bool:
     """Labels usually come first. That is certain only if the last column is no labels, as a blank corner is not."""
-    is_blank = set(last.tolist()) in ({0}, {255}) and len(set(first)) > 1
-    return not is_blank and np.array_equal(last, np.abs(np.floor(last)))
+    is_blank = set(last.tolist()) in ({0}, {255}, {-1}) and len(set(first)) > 1
+    return not is_blank and np.array_equal(last, np.floor(last))
 
 
 def _table(path: Path) -> tuple[str, list[str], Iterator[Row]]:
@@ -129,7 +129,7 @@ def _columns(names: Sequence[str], wanted: str, path: Path) -> tuple[list[int], 
     if not found and not wanted:
         found = others if pixels else others[:1]
     if len(found) != 1:
-        listed = ", ".join(f"{column + 1} ({names[column]})" for column in (found or others)[:6])
+        listed = ", ".join(f"{column + 1} ({names[column]})" for column in (found or others or range(len(names)))[:6])
         lacking = f"no column {wanted}, but " if wanted and not found else ""
         raise UserError(f"{path} has {lacking}the columns {listed}. {_ASK}")
     return [found[0], *(pixels or (column for column in others if column != found[0]))], is_set_apart

@@ -20,7 +20,7 @@ from .values import DECODER, Fields, check_depth, shown, unique_fields
 
 MAX_RECORD_CHARACTERS = 2**28
 
-_TABLE_SIGNATURES = (b"PAR1\x15", b"\xff\xff\xff\xff")  # Parquet, and an Arrow stream
+_TABLE_SIGNATURES = (b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")  # Parquet, an Arrow file, an Arrow stream
 _JSON_NAME = re.compile(r"(?i)\.(jsonl?|ndjson|jsonlines)\b")
 _CSV_NAME = re.compile(r"(?i)\.[ct]sv\b")
 _JSON_START = re.compile(r"""[\s\[]*\{\s*("[^"\n]*"|'[^'\n]*')\s*:""")
@@ -136,7 +136,9 @@ def _parse_object(text: str, start: int) -> tuple[Fields, int]:
 
 def _read_csv(path: Path, encoding: str, progress: Progress) -> Iterator[Placed]:
     """Every cell is text, exactly as it stands."""
-    dialect = csv_rows.dialect_of(next(filter(str.strip, csv_rows.read_lines(path, encoding))))
+    first = next(filter(str.strip, csv_rows.read_lines(path, encoding)))
+    commonest_first = "".join(sorted(";|,", key=first.count, reverse=True))  # A name may hold one of these.
+    dialect = csv_rows.dialect_of(first, f"\t{commonest_first}")
     header: list[str] = []
     for line, cells in csv_rows.read_rows(path, encoding, dialect, progress):
         with blamed_on(place := f"{path}, line {line}"):

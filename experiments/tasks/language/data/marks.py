@@ -12,7 +12,7 @@ _RATINGS = ("label", "kto_tag")  # Preference data marks a bad reply with these.
 # In another name, such a word may mean either: a `mask` of 1 keeps a turn in some trainers, and drops it in others.
 _DOUBTFUL = re.compile(r"((?<![a-zA-Z])|(?=[A-Z]))(?i:loss|mask|train|learn|weight|ignor|skip|exclud|label)")
 _TRUTH = {"true": True, "1": True, "false": False, "0": False, "0.0": False}
-_MEDIA = re.compile(r"(image|audio|video)(s|_urls?|_paths?)?|attachments")
+_MEDIA = re.compile(r"(?i)(image|img|audio|video)(s|_?(url|path|file|base64|bytes|data)s?)?|attachments")
 
 
 def take_flags(turn: Fields) -> dict[str, bool]:
@@ -31,13 +31,16 @@ def take_flags(turn: Fields) -> dict[str, bool]:
     return flags
 
 
-def check_is_wanted(record: Fields, *, zero_may_be_a_class: bool) -> None:
+def check_is_wanted(record: Fields, *, is_document: bool, names_its_field: bool) -> None:
+    """A `label` may also be a class: any of a document whose field the user has named, and otherwise only a 0."""
+    if is_document and names_its_field:
+        return
     for name, value in record.items():
         is_off = name in FLAGS and (_truth(value) is (not FLAGS[name]) or isinstance(value, list))
         is_bad = name in _RATINGS and _truth(value) is False
         is_zero = is_bad and str(value).strip().lower() != "false"
-        if is_off or (is_bad and not (is_zero and zero_may_be_a_class)):
-            otherwise = "name the field to learn with text_field" if is_zero else "rename it"
+        if is_off or (is_bad and not (is_zero and (is_document or names_its_field))):
+            otherwise = "name the field to learn with text_field" if is_zero or is_document else "rename it"
             raise UserError(
                 f"Its {name!r} is {shown(value)}, which marks what should not be learned. Remove such records, or "
                 f"leave them out with --config.skip_bad_records=true. If the field means something else, {otherwise}."

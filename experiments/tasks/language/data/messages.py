@@ -71,8 +71,8 @@ def _message(turn: Any) -> Message:
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
     if speaker == "function_call":
         calls, content = content, None
-    if calls:
-        message["tool_calls"] = _tool_calls(calls)
+    if calls := _tool_calls(calls or []):
+        message["tool_calls"] = calls
     reasoning = [text for name in _REASONING_FIELDS if (text := message.pop(name, None))]
     if reasoning:
         message["reasoning_content"] = normalized(text_of(reasoning[0], "A message's reasoning"))
@@ -94,6 +94,8 @@ def text_of(value: Any, name: str) -> str:
         return as_text(value, name)
     for part in value:
         check_is_only_text(part, "A message")
+        if not str(part.get("type") or "text").endswith("text"):
+            raise UserError(f"A part of a message is of the type {shown(part['type'])}. Only text parts are joined.")
         if not all(take_flags({key: x for key, x in part.items() if x is not None}).values()):
             raise UserError("A part of a message is marked as not to be learned. Mark whole turns, or use 'segments'.")
     return "".join(as_text(part["text"], name) for part in value)

@@ -47,8 +47,7 @@ class Reader:
         is_document = not isinstance(record, Conversation) and len(record or ()) <= 1
         if not is_document:
             check_is_only_text(unused, "The record")
-        if not (is_document and self._text_field):
-            check_is_wanted(unused, zero_may_be_a_class=is_document or bool(self._text_field))
+        check_is_wanted(unused, is_document=is_document, names_its_field=bool(self._text_field))
         if isinstance(record, Conversation):
             self.other_turn_fields |= dict.fromkeys(other_fields(record))
         self.unused_fields |= dict.fromkeys(unused)

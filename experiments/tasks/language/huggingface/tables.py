@@ -39,9 +39,9 @@ def read_table(path: Path, progress: Progress) -> Iterator[Placed]:
 
 def _batches(file: pyarrow.OSFile) -> Iterator[tuple[pyarrow.RecordBatch, int]]:
     """Each with about how many of the file's bytes have been read."""
-    is_parquet = file.read_at(4, 0) == b"PAR1"
-    file.seek(0)
-    if not is_parquet:
+    signature = file.read_at(4, 0)
+    file.seek(8 if signature == b"ARRO" else 0)  # An Arrow file holds a stream, after its signature.
+    if signature != b"PAR1":
         yield from ((batch, file.tell()) for batch in pyarrow.ipc.open_stream(file))
         return
     # By default it would hold a whole row group, which is often the whole file.
