@@ -42,12 +42,12 @@ from .op import Op, Rule
 from .products import multiply
 from .value import Value
 
-# A narrow sum rounds once for each device. Past this many, it travels in float32.
+# A 16-bit sum rounds once for each device. Past this many, it travels in float32.
 _MOST_NARROW_TERMS = 16
 
 
 def rule_for(step: Step) -> Rule | None:
-    """None for a step that runs as written, on true values."""
+    """None for a step that runs as written, on dequantized values."""
     return RULES.get(type(step)) or _BY_PRIMITIVE.get(step.origin.primitive)
 
 
@@ -91,7 +91,7 @@ def _round(op: Op[Round], x: Value, *measured: Value) -> list[Value]:
     if step.purpose is Purpose.OPERAND and not op.observer.compares:
         return [Value(data, scales)]  # with no barrier, so that one kernel can write it in both of its layouts
     result = Value(scheduling.kept_rounded(data), scales)
-    if step.purpose is Purpose.OPERAND:  # the product reports it
+    if step.purpose is Purpose.OPERAND:  # the matmul reports it
         return [dataclasses.replace(result, exact=exact)]
     op.observer.rounded(step, "activation", step.format, lambda: (exact, result.wide, math.prod(scales)))
     return [result]
@@ -187,10 +187,6 @@ def _after(op: Op[Step], x: Value, stored: Value) -> list[Value]:
     return [x if held is None else x.holding(storage.after_storing(x.data, held))]
 
 
-def _behind(op: Op[Step], x: Value, stored: Value) -> list[Value]:
-    return [x.holding(scheduling.behind(x.data, stored.data))]
-
-
 def _scatter_add(op: Op[Step], *values: Value) -> list[Value]:
     """One update for each row, as in a cross-entropy's gradient, is a selection, which fuses. A scatter doesn't."""
     if not _updates_each_row_once(op.step):
@@ -230,6 +226,5 @@ RULES: dict[type[Step], Rule] = {
 }
 _BY_PRIMITIVE: dict[Any, Rule] = {
     scheduling.after_p: _after,
-    scheduling.behind_p: _behind,
     primitives.scatter_add_p: _scatter_add,
 }
