@@ -14,15 +14,11 @@ from .compilation_cache import keep_compiled_programs, let_each_process_compile_
 
 def set_up_process(distributed: bool, coordinator: str | None, count: int | None, index: int | None) -> None:
     """A process on its own gets a compilation cache. Among several, only process 0 would have any entries."""
-    if distributed or (coordinator, count, index) != (None, None, None):
-        _join_processes(distributed, coordinator, count, index)
-    else:
-        keep_compiled_programs()
-
-
-def _join_processes(distributed: bool, coordinator: str | None, count: int | None, index: int | None) -> None:
     options: dict[str, Any]
     if (coordinator, count, index) == (None, None, None):
+        if not distributed:
+            keep_compiled_programs()
+            return
         options = {"local_device_ids": local_device_ids(os.environ)}
     else:
         if coordinator is None or count is None or index is None or distributed:

@@ -95,10 +95,9 @@ def _parts(value: Any, named: set[str]) -> Mapping[Any, Any]:
         return _only(named, vars(value)) if _is_users(value) else {}
     if callable(value) and _is_users(type(value)):
         return {"__call__": type(value).__call__} | _attributes(value)
-    if dataclasses.is_dataclass(value):
-        return _only(named, _attributes(value)) or _attributes(value)
-    holds_settings = isinstance(value, argparse.Namespace | SimpleNamespace) or _is_users(type(value))
-    return _only(named, _attributes(value)) if holds_settings else {}  # A logger doesn't, nor a mesh of devices.
+    if dataclasses.is_dataclass(value) or isinstance(value, argparse.Namespace | SimpleNamespace):
+        return _only(named, _attributes(value)) or _attributes(value)  # All are read by `**vars(ARGS)`.
+    return _only(named, _attributes(value)) if _is_users(type(value)) else {}  # A logger or a mesh holds no settings.
 
 
 def _attributes(holder: Any) -> dict[str, Any]:

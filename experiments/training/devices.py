@@ -46,13 +46,8 @@ class Devices:
     def put_params(self, params: PyTree) -> PyTree:
         return jax.tree.map(lambda leaf: put(leaf, self.param_sharding(leaf.shape)), params)
 
-    def replicate_the_rest(self, tree: PyTree) -> PyTree:
-        """Copies to every device the leaves that are not on the mesh yet, such as step counts."""
-
-        def on_mesh(leaf: Any) -> bool:
-            return isinstance(getattr(leaf, "sharding", None), NamedSharding) and leaf.sharding.mesh == self.mesh
-
-        return jax.tree.map(lambda leaf: leaf if on_mesh(leaf) else put(leaf, self.replicated), tree)
+    def replicate(self, tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda leaf: put(leaf, self.replicated), tree)
 
     def put_batch(self, batch: Mapping[str, np.ndarray], axis: int = 0) -> dict[str, jax.Array]:
         """Each process feeds only the rows of its own devices."""

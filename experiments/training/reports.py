@@ -9,7 +9,7 @@ import scaled_training as st
 from ..errors import explaining_memory
 from ..processes import on_primary, say
 from ..tasks.task import PyTree
-from ..workdir.files import replacing, write_json, write_text
+from ..workdir.files import write_json, write_text
 from .allocator import release_freed_memory
 from .steps import Steps
 
@@ -43,8 +43,7 @@ class Reports:
             self._folder.mkdir(exist_ok=True)
             write_text(stem.with_suffix(".txt"), f"{report}\n")
             write_json(stem.with_suffix(".json"), report.to_dict())
-            with replacing(stem.with_suffix(".png")) as temporary:
-                report.plot(temporary)
+            report.plot(stem.with_suffix(".png"))
             say(
                 report.verdict
                 + ("" if report.is_accurate else f"\nSee report/{name}.txt in the workdir for what to change.")

@@ -1,8 +1,7 @@
 """The state of a run, and how it is first made and placed on the devices."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -59,7 +58,7 @@ def create_state(
         out_shardings=[leaf.sharding for leaf in types],
         donate_argnums=0 if is_lazy else (),  # Those are in their final format, and must not be held twice.
     )
-    return State(jax.tree.unflatten(structure, compiled(params)), devices.replicate_the_rest(initial["variables"]))
+    return State(jax.tree.unflatten(structure, compiled(params)), devices.replicate(initial["variables"]))
 
 
 def abstract_state(task: Task, devices: Devices) -> State:
@@ -93,22 +92,16 @@ def _read_in_turn(task: Task, devices: Devices, params: PyTree) -> PyTree:
 
 def _train_state(task: Task, params: PyTree) -> Any:
     tx = task.optimizer()
-    with _blamed_on_the_config():
+    try:
         if task.policy is not None:
             return st.TrainState.create(
                 apply_fn=task.loss, params=params, tx=tx, policy=task.policy, frozen=task.frozen
             )
         if task.frozen:
             tx = optax.masked(tx, map_frozen(task, params, lambda _: False, lambda _: True))
-    return PlainTrainState.create(apply_fn=task.loss, params=params, tx=tx).replace(step=np.int32(0))
-
-
-@contextlib.contextmanager
-def _blamed_on_the_config() -> Iterator[None]:
-    try:
-        yield
     except ValueError as error:  # A policy or a pattern that doesn't suit the model; the library's message says why.
         raise UserError(str(error)) from error
+    return PlainTrainState.create(apply_fn=task.loss, params=params, tx=tx).replace(step=np.int32(0))
 
 
 def _placed(train: Any, devices: Devices) -> Any:

@@ -1,7 +1,7 @@
 """The compiled functions of a run's state."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -55,19 +55,10 @@ class Steps:
 
     def compile_train_step(self, state: State, batch: Batch) -> jax.stages.Compiled:
         """`train_step`, reusing the state's memory. It refuses a state of another type, so it can't compile again."""
-        return self.lower_train_step(state, batch)()
-
-    def lower_train_step(self, state: State, batch: Batch) -> Callable[[], jax.stages.Compiled]:
-        """Traces `train_step`, and returns the function that compiles it, which another thread may call."""
         shardings = (jax.tree.map(lambda leaf: leaf.sharding, state), self.devices.replicated)
-        lowered = jax.jit(self.train_step, donate_argnums=0, out_shardings=shardings).lower(state, batch)
-
-        def compile() -> jax.stages.Compiled:
-            compiled = lowered.compile()
-            release_freed_memory()
-            return compiled
-
-        return compile
+        compiled = jax.jit(self.train_step, donate_argnums=0, out_shardings=shardings).lower(state, batch).compile()
+        release_freed_memory()
+        return compiled
 
     def _gradients(self, state: State, batch: Batch) -> tuple[PyTree, PyTree, dict[str, jax.Array]]:
         if self.task.policy is None:

@@ -8,14 +8,13 @@ import json
 import math
 import os
 import re
-import tempfile
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
-from .buckets import copy_file, in_bucket, move_file
+from .buckets import in_bucket, move_file
 
 # Of the workdir's files and of checkpoints.
 FORMAT_VERSION = 1
@@ -47,35 +46,6 @@ def checksum_of_files(paths: Iterable[Path]) -> str:
     return hashlib.sha256(to_json(listing).encode()).hexdigest()
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path with the same suffix, which replaces `path` if the block succeeds."""
-    if in_bucket(path):
-        with tempfile.TemporaryDirectory() as folder:
-            yield Path(folder, path.name)
-            _upload(Path(folder, path.name), path)
-        return
-    temporary = path.with_name(f".writing-{path.name}")
-    try:
-        yield temporary
-        sync(temporary)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def _upload(source: Path, target: Path) -> None:
-    """By way of another name, as the client commits even an upload that was interrupted."""
-    temporary = target.with_name(f".writing-{uuid.uuid4().hex}-{target.name}")
-    try:
-        copy_file(source, temporary)
-        move_file(temporary, target)
-    except BaseException:
-        with contextlib.suppress(Exception):
-            temporary.unlink()
-        raise
-
-
 def read_json(path: Path) -> dict[str, Any] | None:
     if not path.exists():
         return None
@@ -94,8 +64,17 @@ def check_format_version(contents: Mapping[str, Any], path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as temporary:
-        temporary.write_text(text, encoding="utf-8", newline="")
+    """By way of another name, in a bucket too: its client commits even an upload that was interrupted."""
+    writer = f"{uuid.uuid4().hex}-" if in_bucket(path) else ""  # There no lock keeps two writers apart.
+    temporary = path.with_name(f".writing-{writer}{path.name}")
+    try:
+        temporary.write_bytes(text.encode())
+        sync(temporary)
+        (move_file if in_bucket(path) else os.replace)(temporary, path)
+    except BaseException:
+        with contextlib.suppress(Exception):
+            temporary.unlink()
+        raise
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -11,7 +11,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
-from .files import replacing
 from .logs import METRICS, SCALES, read_rows
 
 # Names come from users, and a `$` in one is not mathematics.
@@ -22,6 +21,7 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
     "axes.formatter.useoffset": False,
     "legend.frameon": False,
+    "savefig.dpi": 110,
 }
 _MAX_NAMED_TENSORS = 100
 _MAX_LEGEND_RUNS = 10
@@ -32,9 +32,9 @@ Rows = Sequence[Mapping[str, Any]]
 
 def plot_run(workdir: Path) -> None:
     with mpl.rc_context(_STYLE):
-        _save(_curves(read_rows(workdir / METRICS)), workdir / "curves.png")
+        _curves(read_rows(workdir / METRICS)).savefig(workdir / "curves.png")
         if scales := read_rows(workdir / SCALES):
-            _save(_scales(scales), workdir / "scales.png")
+            _scales(scales).savefig(workdir / "scales.png")
 
 
 def plot_sweep(labels: Sequence[str], runs: Sequence[Rows], results: Rows, path: Path) -> None:
@@ -72,7 +72,7 @@ def plot_sweep(labels: Sequence[str], runs: Sequence[Rows], results: Rows, path:
         last.margins(x=0.15)
         last.locator_params(axis="x", nbins=4)
         last.grid(alpha=0.25)
-        _save(figure, path)
+        figure.savefig(path)
 
 
 def _curves(rows: Rows) -> Figure:
@@ -137,8 +137,3 @@ def _finish(axes: Axes, title: str, log: bool) -> None:
             axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter("{x:g}")  # The usual labels are written as mathematics.
         axes.yaxis.set_minor_formatter(NullFormatter())
-
-
-def _save(figure: Figure, path: Path) -> None:
-    with replacing(path) as temporary:
-        figure.savefig(temporary, dpi=110)

@@ -250,14 +250,20 @@ def test_the_empty_folders_of_a_hierarchical_namespace_are_no_checkpoints(object
 def test_an_export_replaces_the_old_one_whole_or_not_at_all(objects, r1, exporter, tmp_path, monkeypatch):
     def cut_short(reader, writer, _):
         writer.write(reader.read(10))
-        if "part-1" in str(reader) or "summary" in str(reader):
+        if "part-1" in str(reader):
             raise KeyboardInterrupt
         writer.write(reader.read())
+
+    def half_written(path, data):
+        with path.open("wb") as writer:
+            writer.write(data[:10])
+            raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "copyfileobj", cut_short)
         with pytest.raises(KeyboardInterrupt):
             exporter.run(r1, shards=2)
+        patch.setattr(buckets._BucketPath, "write_bytes", half_written)
         with pytest.raises(KeyboardInterrupt):
             files.write_json(buckets.as_path(r1) / "summary.json", {"another": "summary"})
     assert exporter.result(download(objects, "r1/", tmp_path / "copy")) == (2, 1)

@@ -10,7 +10,7 @@ RESULT = {"status": "finished", "test_accuracy": 0.9, "state_bytes_per_param": 4
 def panels(monkeypatch):
     def draw(labels):
         figures = []
-        monkeypatch.setattr(plots, "_save", lambda figure, path: figures.append(figure))
+        monkeypatch.setattr(plots.Figure, "savefig", lambda figure, path: figures.append(figure))
         plots.plot_sweep(labels, [ROWS] * len(labels), [RESULT] * len(labels), None)
         figures[0].draw_without_rendering()
         return figures[0].axes

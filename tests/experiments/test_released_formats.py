@@ -78,8 +78,8 @@ def test_it_continues_with_its_moments_and_logs(tiny, workdir, capsys):
     run(tiny, workdir, length=2)
     assert "Resuming from step" in capsys.readouterr().out
     assert (workdir / "metrics.jsonl").read_text().startswith(logged)
-    # Another processor may round otherwise. With its moments lost, the image run ends 0.17 away, and `fp8_minimal` 0.21.
-    # That one's 8-bit parameters are rounded stochastically: with other random bits, its own release ends 0.09 away.
+    # Another processor may round otherwise. With its moments lost, the image run ends 0.17 away.
+    # Under `fp8_minimal` it ends 0.21 away then, and 0.09 in its own release with other bits for stochastic rounding.
     bound = 0.12 if workdir.name == "fp8_minimal" else 0.02
     assert l2_error(params_of(workdir), archived(workdir, "continued")) < bound
 

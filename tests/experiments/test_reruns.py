@@ -219,7 +219,7 @@ def config_with(optimizer, setting):
 import argparse, dataclasses, functools, optax
 from scaled_training.configs import default
 HYPER, BETAS, NAME, CALLS = {{"b1": {setting}}}, [{setting}], "b{setting}", []
-ARGS = argparse.Namespace(b1={setting}, epochs=5)
+ARGS, OPTIONS = argparse.Namespace(b1={setting}, epochs=5), argparse.Namespace(b1={setting})
 SCHEDULE = optax.linear_schedule({setting}, 0, 9)
 def helper(): return HYPER["b1"]
 def named(rate): CALLS.append(rate); return optax.adam(rate, **HYPER)
@@ -241,6 +241,7 @@ def get_config():
     [
         *(f"lambda rate: optax.adam(rate, {b1})" for b1 in ("HYPER['b1']", "*BETAS", "ARGS.b1", "helper()")),
         "lambda rate: optax.adam(rate, float(NAME[1:]))",
+        "lambda rate: optax.adam(rate, **vars(OPTIONS))",
         "lambda rate: optax.adam(SCHEDULE)",
         "lambda rate: optax.adam(lambda step: rate * HYPER['b1'] ** step)",
         *("named", "literal", "factory(HYPER)", "functools.partial(named)", "Maker()", "Maker().__call__"),

@@ -15,7 +15,6 @@ from .images import Options, Split, check_size
 NAME = re.compile(r"(train|t10k|test)[-_.](images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?$", re.IGNORECASE)
 
 _DTYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_CHUNK_BYTES = 2**20
 _BEST_GZIP_RATIO = 1032
 
 
@@ -51,21 +50,15 @@ def read_idx(path: Path) -> np.ndarray:
             raise UserError(f"{path} is truncated: it ends within its header. Download or copy it again.")
         shape, dtype = struct.unpack(f">{magic[3]}I", sizes), np.dtype(_DTYPES[magic[2]])
         size = check_size(shape, dtype.itemsize, path)
-        truncated = UserError(
-            f"{path} is truncated: it holds less than the {shape[0]:,} examples ({size:,} bytes) of its header. "
-            "Download or copy it again."
-        )
-        if size > path.stat().st_size * (_BEST_GZIP_RATIO if isinstance(file, gzip.GzipFile) else 1):
-            raise truncated
-        values = np.empty(size, np.uint8)
-        for start in range(0, size, _CHUNK_BYTES):
-            chunk = values[start : start + _CHUNK_BYTES]
-            if len(data := file.read(len(chunk))) < len(chunk):
-                raise truncated
-            chunk[:] = np.frombuffer(data, np.uint8)
+        most = path.stat().st_size * (_BEST_GZIP_RATIO if isinstance(file, gzip.GzipFile) else 1)
+        if size > most or len(data := file.read(size)) < size:
+            raise UserError(
+                f"{path} is truncated: it holds less than the {shape[0]:,} examples ({size:,} bytes) of its header. "
+                "Download or copy it again."
+            )
         if file.read(1):  # Reading to the end also makes gzip check its checksum.
             raise UserError(
                 f"{path} holds more than the {shape[0]:,} examples of its header, so it is damaged. "
                 "Download or copy it again."
             )
-    return values.view(dtype).reshape(shape)
+    return np.frombuffer(data, dtype).reshape(shape)
