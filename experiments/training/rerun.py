@@ -56,8 +56,8 @@ class Rerun:
             for name in before.keys() & values.keys():
                 if field not in allowed and field not in changes and before[name] != values[name]:
                     changes[f"{field}, by {name}"] = (before[name], values[name])
-        if changes.keys() - allowed:
-            raise self.refusal("with another config", changes)
+        if forbidden := {name: values for name, values in changes.items() if name not in allowed}:
+            raise self.refusal("with another config", forbidden)
         return changes
 
     def ending(self) -> dict[str, Any] | None:

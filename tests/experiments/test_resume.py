@@ -263,7 +263,7 @@ def test_a_changed_config_is_refused_with_the_fields(tiny, copy, digits, tmp_pat
     for overrides, message in [
         ({"learning_rate": 0.5, "seed": 3}, r"learning_rate: 0.03 there, 0.5 now\n  seed: 0 there, 3 now"),
         ({"policy": "fp8"}, r"(?s)policy: 'fp16' there, 'fp8' now.*init_from"),
-        ({"model_args.width": 8}, "model_args"),
+        ({"model_args.width": 8, "num_epochs": 5}, r"config:\n  model_args: .*\nRestore"),
         ({"num_epochs": 2}, r"can only get longer:\n  num_epochs: 4 there, 2 now"),
         ({"dataset": tmp_path / "other.npz"}, r"whose data changed:\n  dataset"),
     ]:
