@@ -20,11 +20,13 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
+import scaled_training as st
+
 from .records import captured, describe, is_the_config, on_host, shortened
 
 _MAX_DEPTH = 8
 _MAX_SHOWN_VALUES = 100
-_PLAIN = (type(None), numbers.Number, str, os.PathLike, enum.Enum, np.ndarray, np.generic, np.dtype)
+_PLAIN = (type(None), numbers.Number, str, os.PathLike, enum.Enum, np.ndarray, np.generic, np.dtype, st.Policy)
 
 # Each field and variable that has changed during a run. It outlives that run: a sweep's next one finds a cache full.
 _state: set[tuple[str, str]] = set()
@@ -93,10 +95,9 @@ def _parts(value: Any, named: set[str]) -> Mapping[Any, Any]:
         return _only(named, vars(value)) if _is_users(value) else {}
     if callable(value) and _is_users(type(value)):
         return {"__call__": type(value).__call__} | _attributes(value)
-    if dataclasses.is_dataclass(value):
-        return _only(named, _attributes(value)) or _attributes(value)
-    holds_settings = isinstance(value, argparse.Namespace | SimpleNamespace) or _is_users(type(value))
-    return _only(named, _attributes(value)) if holds_settings else {}  # A logger doesn't, nor a mesh of devices.
+    if dataclasses.is_dataclass(value) or isinstance(value, argparse.Namespace | SimpleNamespace):
+        return _only(named, _attributes(value)) or _attributes(value)  # All are read by `**vars(ARGS)`.
+    return _only(named, _attributes(value)) if _is_users(type(value)) else {}  # A logger or a mesh holds no settings.
 
 
 def _attributes(holder: Any) -> dict[str, Any]:
