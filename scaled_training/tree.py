@@ -14,7 +14,7 @@ __all__ = ["leaves", "map", "norm"]
 
 
 def map(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
-    """`jax.tree.map` on true values. Each tree may be scaled or plain, and the result holds what `f` returns.
+    """`jax.tree.map` on dequantized values. Each tree may be scaled or plain, and the result holds what `f` returns.
 
     average = st.tree.map(lambda old, new: 0.99 * old + 0.01 * new, average, state.params)
     """
@@ -27,5 +27,5 @@ def leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]
 
 
 def norm(tree: Any, ord: int | float | str | None = None, squared: bool = False) -> jax.Array:
-    """`optax.tree.norm` of the true values: by default the L2 norm of all entries together."""
+    """`optax.tree.norm` of the dequantized values: by default the L2 norm of all entries together."""
     return optax.tree.norm(asarray(tree), ord, squared)

@@ -1,10 +1,12 @@
 """Runs the examples in the README and the library's pages. They hold their own assertions."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 
+import scaled_training as st
 from scaled_training.transform.registry import RULES
 
 ROOT = Path(__file__).parents[1]
@@ -35,6 +37,17 @@ def test_a_pages_examples_run(page):
 def test_a_page_shows_what_its_example_prints(page, capsys):
     run_examples(page)
     assert f"```text\n{capsys.readouterr().out}```" in (ROOT / page).read_text()
+
+
+def test_the_api_page_is_current():
+    page = runpy.run_path(str(ROOT / "docs/make_api.py"))["page"]()
+    assert page == (ROOT / "docs/api.md").read_text(), "Run `python docs/make_api.py`."
+    assert all(f"`st.{name}" in page for name in set(st.__all__) - {"nn", "nnx", "optim", "tree"})
+
+
+def test_the_version_is_the_changelogs():
+    (version,) = re.findall(r"(?m)^version = (.*)", (ROOT / "setup.cfg").read_text())
+    assert re.findall(r"(?m)^## (.*)", (ROOT / "CHANGELOG.md").read_text())[0] == version
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)

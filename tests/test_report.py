@@ -6,13 +6,14 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from jax.experimental import pallas as pl
 from PIL import Image
 
 import scaled_training as st
-from support import E4M3, equations, l2_error, normal, random_variables, scaled
+from support import E4M3, equations, l2_error, normal, random_variables
 
 X = normal(0, 16, 8)
 
@@ -49,10 +50,14 @@ def nnx_model(outlier):
     return lambda params, x: nnx.merge(graphdef, params)(x), params
 
 
+def stored(params):
+    return st.TrainState.create(apply_fn=None, params=params, tx=optax.sgd(1), policy="fp32").params
+
+
 @pytest.mark.parametrize("make_model", [linen_model, nnx_model])
 def test_it_names_the_layer_that_an_outlier_ruins_and_its_override_mends_it(make_model):
     apply, params = make_model(1e6)
-    params = scaled(params, np.float32)  # a stored weight has one scale
+    params = stored(params)  # a stored weight has one scale
 
     def error(policy):
         return l2_error(jax.jit(st.autoscale(apply, policy=policy))(params, X), apply(st.asarray(params), X))

@@ -212,10 +212,11 @@ def test_a_bound_that_is_too_loose_is_shown_and_mended():
     """One unit has huge weights, but its bias keeps it switched off."""
     params = {"up": normal(1, 16, 32) / 4, "down": normal(2, 32, 16) / 6, "head": normal(3, 16, 4) / 4}
     params["up"][:, 0] *= 1e3
-    bias = np.float32([-1e6] + [-2] * 31)
+    params["bias"] = np.float32([-1e6] + [-2] * 31)
+    params = st.TrainState.create(apply_fn=None, params=params, tx=optax.sgd(1), policy="fp8").params
 
     def fn(params, x):
-        return jax.nn.gelu(x @ params["up"] / 10 + 2 * bias) @ params["down"] @ params["head"]
+        return jax.nn.gelu(x @ params["up"] / 10 + 2 * params["bias"]) @ params["down"] @ params["head"]
 
     report = st.report(fn, policy="fp8")(params, X)
     assert [bound["layer"] for bound in report.loose_bounds] == ["down"] and not report.is_accurate

@@ -148,6 +148,7 @@ class Policy:
 
     @staticmethod
     def presets() -> tuple[str, ...]:
+        """The names of the presets. `"auto"` is not one: it depends on the chip."""
         return tuple(_PRESETS)
 
     @property

@@ -32,7 +32,8 @@ from .updates import to_stored_values
 
 @storage.register_state
 class DynamicRescaleState(NamedTuple):
-    """
+    """The state of `dynamic_rescale`.
+
     Attributes:
       count: the updates so far, skipped ones included. It seeds the rounding.
       skipped_steps: the updates that were skipped for a non-finite gradient.

@@ -260,7 +260,7 @@ def register_rule(primitive: Primitive | str, rule: Callable[..., Any]) -> None:
       primitive: the primitive, or its name.
       rule: called as `rule(*operands, **params)` when an operand is scaled. Scaled operands are
         `ScaledArray`s with one scale, the others plain. It returns what the primitive does, each result
-        as a `ScaledArray` or as its true value.
+        as a `ScaledArray` or as a plain array.
     """
     name = primitive.name if isinstance(primitive, Primitive) else primitive
     if not isinstance(name, str) or not callable(rule):

@@ -24,7 +24,7 @@ _MXFP8, _NVFP4 = Format("e4m3", 32), Format("e2m1", 16, scale="e4m3")
 class Blocks(NamedTuple):
     """The quantized values as float32, the blocks' scales, and their product, which bfloat16 holds exactly.
 
-    The true values are that product times any `outer` scale.
+    The values are that product times any `outer` scale.
     """
 
     values: jax.Array
