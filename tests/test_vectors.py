@@ -61,6 +61,9 @@ def planned(fn, shape, **options):
 AS_VECTORS = {
     "indexed bias": (lambda w: X + w[1], (2, 128)),
     "scanned gain": (lambda w: jax.lax.scan(lambda x, gain: (x * (1 + gain), None), X, w)[0], (2, 128)),
+    "loop's counter": (lambda w: jax.lax.fori_loop(0, 2, lambda layer, x: x * w[layer], X), (2, 128)),
+    "taken bias": (lambda w: X + jnp.take(w, 1, axis=0), (2, 128)),
+    "softplus": (lambda w: X * jax.nn.softplus(w[0]), (2, 128)),
     "einsum": (lambda w: jnp.einsum("...k,k->...k", X, w[0].astype(jnp.bfloat16)), (2, 128)),
     "for each head": (lambda w: X.reshape(2, 5, 4, 32) - w, (4, 32)),
     "for each expert": (lambda w: X + w[:, None], (2, 128)),
@@ -80,6 +83,7 @@ def test_any_use_as_a_bias_or_gain_needs_more_than_8_bits(name):
 AS_MATRICES = {
     "tied embedding": lambda w: (w[np.int32([[1], [2]])] + X) @ w.T,
     "one token": lambda w: X + w[jnp.argmax(X[0, 0, :8])],
+    "decoded position": lambda w: jax.lax.fori_loop(0, 8, lambda position, x: x + w[position], X[:, :1]),
     "table of positions": lambda w: X + w[:5],
     "merged adapter": lambda w: X @ (w + X[0, :2, :8].T @ X[1, :2]).T,
     "normalized weight": lambda w: X @ (w / jnp.linalg.norm(w, axis=0)).T + jnp.sum(w**2),
@@ -90,3 +94,8 @@ AS_MATRICES = {
 def test_a_matrix_is_not_taken_for_one(name):
     fn = AS_MATRICES[name]
     assert planned(fn, (8, 128), frozen="w").shape == jax.eval_shape(fn, jnp.ones((8, 128))).shape
+
+
+def test_a_row_that_an_argument_chooses_is_an_embedding():
+    params = create({"w": jnp.ones((8, 128))}, frozen="w").params
+    assert jax.eval_shape(st.autoscale(lambda params, row: X + params["w"][row]), params, np.int32(1)).shape == X.shape

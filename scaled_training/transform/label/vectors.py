@@ -7,12 +7,14 @@ vectors in float32, but can't tell a stack of them from a matrix.
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 from ..boundary import Leaf
 from ..flow import Carry, Flow, is_entrywise
 from ..program import Node, Step
 from ..registry import Family, Trait
 
-_ENTRYWISE = (Family.ARITHMETIC, Family.SMOOTH, Family.SENSITIVE, Family.SELECTS)
+_ENTRYWISE = (Family.ARITHMETIC, Family.SMOOTH, Family.SENSITIVE, Family.SELECTS, Family.COMPARES)
 
 
 class _Part(NamedTuple):
@@ -29,7 +31,7 @@ def check_vectors(flow: Flow, arguments: Mapping[Node, Leaf], training: Collecti
     bits = {leaf: leaf.stored.bits for leaf in arguments.values() if leaf.stored and leaf.layout.is_parameter}
     matrices = {node: leaf for node, leaf in arguments.items() if leaf in bits and len(node.shape) > 1}
     suspects = {node: leaf for node, leaf in matrices.items() if bits[leaf] <= (16 if ranked else 8)}
-    for step, leaf in _uses_as_vectors(flow, suspects) if suspects else ():
+    for step, leaf in _uses_as_vectors(flow, suspects, arguments) if suspects else ():
         if bits[leaf] <= 8 or step.result in ranked:
             raise ValueError(
                 f"The parameter {'/'.join(leaf.path)} is stored in {leaf.stored}, but {step.origin.line()} uses it "
@@ -38,8 +40,10 @@ def check_vectors(flow: Flow, arguments: Mapping[Node, Leaf], training: Collecti
             )
 
 
-def _uses_as_vectors(flow: Flow, arguments: Mapping[Node, Leaf]) -> Iterator[tuple[Step, Leaf]]:
-    parts = {node: _Part(leaf, node.size) for node, leaf in arguments.items()}
+def _uses_as_vectors(
+    flow: Flow, suspects: Mapping[Node, Leaf], arguments: Collection[Node]
+) -> Iterator[tuple[Step, Leaf]]:
+    parts = {node: _Part(leaf, node.size) for node, leaf in suspects.items()}
     uniform: set[Node] = set()  # one number, broadcast
     for step in flow.steps:
         tensors = [node for node in step.inputs if node.size > 1 and node not in uniform]
@@ -48,18 +52,23 @@ def _uses_as_vectors(flow: Flow, arguments: Mapping[Node, Leaf]) -> Iterator[tup
         found = [parts[node] for node in tensors if node in parts]
         if not found or step.place.is_backward:
             continue
-        if _keeps_entries(step, tensors):
+        if step.has(Trait.SLICES) and not all(_numbers_a_layer(flow, index, arguments) for index in step.inputs[1:]):
+            continue
+        if _keeps_entries(step, tensors, parts):
             parts.update({node: _Part(found[0].leaf, min(found[0].entries, node.size)) for node in step.outputs})
         else:
             yield from ((step, part.leaf) for part in found if _is_bias_or_gain(step, part.entries))
 
 
-def _keeps_entries(step: Step, tensors: list[Node]) -> bool:
-    """A row that data chooses is an embedding, which is an activation. One that a constant chooses is a layer's."""
-    if step.has(Trait.SLICES):
-        return all(index.is_literal for index in step.inputs[1:])
-    is_one_to_one = step.family in _ENTRYWISE and len(set(tensors)) == 1 and step.result.size == tensors[0].size
-    return is_one_to_one or (step.is_move and not isinstance(step, Carry))
+def _numbers_a_layer(flow: Flow, index: Node, arguments: Collection[Node]) -> bool:
+    """A constant or a loop's counter does. A row that data chooses is an embedding, which is an activation."""
+    return index.size == 1 and not any(x in arguments or x.has_type(jnp.inexact) for x in flow.ancestors([index]))
+
+
+def _keeps_entries(step: Step, tensors: list[Node], parts: Collection[Node]) -> bool:
+    if step.family in _ENTRYWISE:
+        return all(node in parts and node.size == step.result.size for node in tensors)
+    return step.is_move and not isinstance(step, Carry)
 
 
 def _is_bias_or_gain(step: Step, entries: int) -> bool:
