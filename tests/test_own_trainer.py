@@ -62,7 +62,9 @@ def test_16_bit_parameters_refuse_an_optimizer_that_is_wrapped_without_its_learn
             init(ONES)
 
 
-@pytest.mark.parametrize("later", [optax.scale(1e-4), optax.ema(0.9), optax.add_decayed_weights(-1e-4)])
+@pytest.mark.parametrize(
+    "later", [optax.scale(1e-4), optax.ema(0.9), optax.add_decayed_weights(-1e-4), optax.clip_by_global_norm(1e-3)]
+)
 def test_a_step_may_not_change_the_update_of_a_16_bit_parameter(later):
     state = TrainState.create(apply_fn=None, params=ONES, tx=optax.chain(wrapped(optax.adam(1.0)), later))
     with pytest.raises(ValueError, match=r"changes an update.*Wrap the whole chain"):

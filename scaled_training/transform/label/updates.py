@@ -28,11 +28,14 @@ def check_updates(flow: Flow, arguments: Iterable[Node]) -> None:
     def applies_it(step: Step) -> bool:
         return step.has(Trait.ADDS) and not parameters.isdisjoint(step.inputs)
 
-    def keeps_it(step: Step, _: Node) -> bool:
+    def keeps_it(step: Step) -> bool:
         is_switched = step.has(Trait.MULTIPLIES) and not switches.isdisjoint(step.inputs)
         return step.is_move or step.has(Trait.CHOOSES) or is_switched
 
-    derived = flow.downstream(rounded, lambda step, x: is_entrywise(step, x) and not applies_it(step))
-    changed = derived - flow.downstream(rounded, keeps_it)
+    def passes(step: Step, operand: Node) -> bool:
+        return is_entrywise(step, operand) and not applies_it(step)
+
+    # One changed path is enough: clipping chooses between the update and a multiple of it.
+    changed = flow.downstream([x for x in flow.downstream(rounded, passes) if not keeps_it(flow.maker[x])], passes)
     if any(applies_it(step) and not changed.isdisjoint(step.inputs) for step in flow.steps):
         raise ValueError(f"This step changes an update that dynamic_rescale has returned. {WRAP_WHOLE_OPTIMIZER}")
