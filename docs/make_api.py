@@ -26,7 +26,7 @@ METHODS = {
 }
 _HEADING = """# API
 
-Generated from the docstrings by `python docs/make_api.py`. `help(st.autoscale)` shows a whole one, with its arguments and an example.
+Generated from the docstrings by `python docs/make_api.py`. `help(st.autoscale)` shows a whole one.
 """
 
 

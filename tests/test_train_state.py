@@ -179,7 +179,7 @@ def test_the_hints_for_large_tensors_change_no_bit(form, monkeypatch):
     state = create("fp16")
     want, _ = train(lambda *args: form(*args), state, steps=3)
     monkeypatch.setattr(scheduling, "LARGE", 32)  # the matrices
-    assert "scaled_training_after" in str(jax.make_jaxpr(lambda *args: form(*args))(state, X))
+    assert "scaled_training_wait_for" in str(jax.make_jaxpr(lambda *args: form(*args))(state, X))
     assert_same_bits(train(lambda *args: form(*args), state, steps=3)[0], want)
 
 

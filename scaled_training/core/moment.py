@@ -13,7 +13,7 @@ from . import storage
 from .formats import Format
 from .numerics.folding import Fold
 from .policy import Policy
-from .scaled_array import ScaledArray, is_quantized, widened
+from .scaled_array import ScaledArray, dequantized, is_quantized
 from .xla.mesh import shard_like
 
 POLICY_TAG = "scaled_training_policy"  # in the metadata of a moment's NNX variables, which outlasts `nnx.split`
@@ -103,7 +103,7 @@ class Moment(ScaledArray):
         return self.layout.shape(unfolded)
 
     def __jax_array__(self) -> jax.Array:
-        return widened(self.unfolded())
+        return dequantized(self.unfolded())
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise TypeError("An optimizer's moment can't be assigned to.")
@@ -117,6 +117,6 @@ def asarray(tree: Any) -> Any:
     """Turns each `ScaledArray` into a plain float32 array. Other leaves pass through."""
 
     def read(x: Any) -> Any:
-        return x.like_parameter(x.__jax_array__()) if is_moment(x) else widened(x)
+        return x.like_parameter(x.__jax_array__()) if is_moment(x) else dequantized(x)
 
     return jax.tree.map(read, tree, is_leaf=is_quantized)

@@ -198,7 +198,7 @@ class ScaledArray:
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """Sets entries in place, and rounds to nearest. NNX calls this for `variable[...] = value`."""
-        values = self.__jax_array__().at[index].set(widened(value))
+        values = self.__jax_array__().at[index].set(dequantized(value))
         parts = scaling.narrow(values, self.format, unit_scale.bound_for(values, self.format, self.layout))
         self._assign(self.layout, *map(_placed_like, parts, self.parts().values()))
 
@@ -274,22 +274,22 @@ def is_quantized(x: Any) -> bool:
     return isinstance(x, ScaledArray)
 
 
-def widened(x: Any) -> Any:
+def dequantized(x: Any) -> Any:
     """A `ScaledArray`'s values, dequantized to float32. Anything else passes through."""
     return x.__jax_array__() if is_quantized(x) else x
 
 
-def widened_cheaply(x: Any) -> Any:
-    """As `widened`, for an optimizer's values: they are nowhere near float32's limit, and need no saturating."""
+def dequantized_cheaply(x: Any) -> Any:
+    """As `dequantized`, for an optimizer's values: they are nowhere near float32's limit, and need no saturating."""
     return scaling.widen(*refuse_derivative(checked_parts(x)), layout=x.layout) if is_scaled(x) else x
 
 
 def _on_values(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *operands: function(*map(widened, operands))
+    return lambda *operands: function(*map(dequantized, operands))
 
 
 def _reflected(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda self, other: function(other, widened(self))
+    return lambda self, other: function(other, dequantized(self))
 
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"):

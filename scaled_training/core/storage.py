@@ -12,7 +12,7 @@ from flax import nnx
 from .formats import Format
 from .layout import PLAIN, Layout
 from .numerics import noise, rounding, scaling, unit_scale
-from .scaled_array import ScaledArray, checked, is_quantized, is_scaled, widened, widened_cheaply
+from .scaled_array import ScaledArray, checked, dequantized, dequantized_cheaply, is_quantized, is_scaled
 from .sharding import leaf_sharding, mesh_sharding
 from .tracing import markers
 from .xla import scheduling
@@ -40,7 +40,7 @@ def in_format(x: Any, format: Format, like: Layout = PLAIN) -> ScaledArray:
     """x's bits, if it has that format. Otherwise its values, rounded to nearest."""
     if is_scaled(x) and x.format == format:
         return held_like(x, like)
-    return to_scaled(jnp.asarray(widened(x)), format, stay_positive=not format.signed, like=like)
+    return to_scaled(jnp.asarray(dequantized(x)), format, stay_positive=not format.signed, like=like)
 
 
 def held_like(x: ScaledArray, layout: Layout) -> ScaledArray:
@@ -62,7 +62,7 @@ def convert(x: Any, format: Format, like: Layout = PLAIN) -> Any:
     """One float leaf in `format`, rounded to nearest and sharded as it was."""
     format.check_storable()
     sharding = mesh_sharding(x)
-    x = jnp.asarray(widened(x))
+    x = jnp.asarray(dequantized(x))
     if markers.inside_autoscale():
         return _mark_conversion(x.astype(jnp.float32), format)
     scaled = to_scaled(markers.refuse_derivative(x), format, like=like)
@@ -115,8 +115,8 @@ def after_storing(x: jax.Array, stored: Any) -> jax.Array:
     """x. A CPU computes it only after `store` has measured another tensor, so that the two can share a buffer."""
     if is_scaled(stored):
         is_measured = stored.raw_scale.ndim == 0 and stored.format.ceiling is not None
-        return scheduling.pinned(scheduling.after(x, stored.scale)) if is_measured else x
-    return scheduling.after(x, stored) if markers.inside_autoscale() and is_float(stored) else x
+        return scheduling.pinned(scheduling.wait_for(x, stored.scale)) if is_measured else x
+    return scheduling.wait_for(x, stored) if markers.inside_autoscale() and is_float(stored) else x
 
 
 def _select(keep_old: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
@@ -150,14 +150,14 @@ def as_scaled_array(tree: Any, dtype: Any = jnp.float16, *, block_size: Any = No
 
 def asarray(tree: Any) -> Any:
     """The tree as `autoscale` shows it, with float32 for each `ScaledArray`. `st.asarray` also reads a `Moment`."""
-    return jax.tree.map(widened, tree, is_leaf=is_scaled)
+    return jax.tree.map(dequantized, tree, is_leaf=is_scaled)
 
 
 def as_float32(tree: Any) -> Any:
     """What an optimizer is given: float32 for `ScaledArray`s and for 16-bit arrays."""
 
     def widen(x: Any) -> Any:
-        return x.astype(jnp.float32) if has_16_bits(x) else widened_cheaply(x)
+        return x.astype(jnp.float32) if has_16_bits(x) else dequantized_cheaply(x)
 
     return jax.tree.map(widen, tree, is_leaf=is_scaled)
 
@@ -185,7 +185,7 @@ def dynamic_rescale_grad(tree: Any) -> Any:
     if not markers.inside_autoscale():
         return tree
     return jax.tree.map(
-        lambda x: markers.mark_gradient_rescale(widened(x)) if is_float(x) else x, tree, is_leaf=is_scaled
+        lambda x: markers.mark_gradient_rescale(dequantized(x)) if is_float(x) else x, tree, is_leaf=is_scaled
     )
 
 

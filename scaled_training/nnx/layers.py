@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 
 from ..core.policy import Policy, PolicyLike
-from ..core.scaled_array import is_scaled, widened
+from ..core.scaled_array import dequantized, is_scaled
 from ..core.tracing.markers import policy_scope
 from ..transform.autoscale import Transform
 
@@ -35,7 +35,7 @@ class ScaleAware(nnx.Module):
         if self.policy is not None:
             return Transform(self.policy, plain_results=True)(policy_scope(self.policy)(stock))(self, *args, **kwargs)
         args, kwargs = jax.tree.map(
-            widened, (args, kwargs), is_leaf=lambda x: is_scaled(x) or isinstance(x, nnx.Pytree)
+            dequantized, (args, kwargs), is_leaf=lambda x: is_scaled(x) or isinstance(x, nnx.Pytree)
         )
         return stock(self, *args, **kwargs)
 

@@ -41,7 +41,7 @@ def moment_format(policy: Policy, form: Form, slot: Slot, shape: tuple[int, ...]
         return FLOAT32 if max(format.bits, least_bits) > 16 else BFLOAT16
     if form is Form.SCALED and _is_vector(path, shape):
         return FLOAT32
-    if (len(shape) < 2 or _is_named_as_vector(path)) and not format.grid.has_nan:
+    if (len(shape) < 2 or _is_named_as_vector(path)) and format.grid.needs_blocks:
         format = getattr(Policy.of("fp8"), field)
     if format.bits < least_bits:  # The scale keeps its shape, so that a state that was saved in fewer bits fits.
         format = Format((FLOAT32 if least_bits > 16 else FLOAT16).dtype, format.block_size)

@@ -16,7 +16,7 @@ from ..core.moment import Moment, is_moment
 from ..core.numerics import noise
 from ..core.paths import Path
 from ..core.policy import Policy
-from ..core.scaled_array import is_quantized, is_scaled, widened_cheaply
+from ..core.scaled_array import dequantized_cheaply, is_quantized, is_scaled
 from ..core.tracing import markers, narrowing
 from ..core.xla import scheduling
 from .formats import Form, moment_format
@@ -57,8 +57,8 @@ class MomentStorage:
                     "Restore it into the state of dynamic_rescale(..., packed=True), or with st.restore."
                 )
             if is_moment(leaf):
-                return leaf.like_parameter(widened_cheaply(leaf.unfolded()))
-            return storage.as_float32(leaf) if self.is_ours(slot, leaf) else widened_cheaply(leaf)
+                return leaf.like_parameter(dequantized_cheaply(leaf.unfolded()))
+            return storage.as_float32(leaf) if self.is_ours(slot, leaf) else dequantized_cheaply(leaf)
 
         return map_state(read, state)
 
@@ -72,7 +72,7 @@ class MomentStorage:
             if not storage.is_float(old):
                 return jnp.where(skip, old, new)
             # A scaled leaf here belongs to a nested `dynamic_rescale`, which has rounded it already.
-            return storage.store(widened_cheaply(new), old, np.uint32(0), skip)
+            return storage.store(dequantized_cheaply(new), old, np.uint32(0), skip)
 
         def store(slot: Slot, old: Any, new: Any) -> Any:
             if not self.is_ours(slot, old):

@@ -18,7 +18,7 @@ from ..core import storage
 from ..core.numerics.measuring import any_non_finite
 from ..core.paths import Path
 from ..core.policy import Policy, PolicyLike
-from ..core.scaled_array import is_quantized, is_scaled, widened_cheaply
+from ..core.scaled_array import dequantized_cheaply, is_quantized, is_scaled
 from ..core.storage import as_float32, has_16_bits
 from ..core.tracing import views
 from ..core.tracing.markers import mark_policy, policy_scope
@@ -225,4 +225,4 @@ def _where_finite_before(old: Any, new: Any) -> Any:
 
 
 def _dequantize(tree: Any) -> Any:
-    return jax.tree.map(widened_cheaply, tree, is_leaf=is_scaled)
+    return jax.tree.map(dequantized_cheaply, tree, is_leaf=is_scaled)

@@ -10,7 +10,7 @@ import optax
 
 from ..core import storage
 from ..core.numerics import noise
-from ..core.scaled_array import is_scaled, widened_cheaply
+from ..core.scaled_array import dequantized_cheaply, is_scaled
 from ..core.storage import has_16_bits
 from ..core.tracing.markers import mark_rounded_update, policy_scope
 from ..core.xla import scheduling
@@ -38,7 +38,7 @@ def add_updates(params: Any, updates: Any, step: jax.typing.ArrayLike, skip: Any
             return param
         if not storage.is_float(param):
             return optax.apply_updates(param, update)
-        new, seed = widened_cheaply(param) + widened_cheaply(update), next(seeds)
+        new, seed = dequantized_cheaply(param) + dequantized_cheaply(update), next(seeds)
         is_large = param.size > scheduling.LARGE
         stored = storage.store(storage.after_storing(new, last_large) if is_large else new, param, seed, skip)
         last_large = stored if is_large else last_large

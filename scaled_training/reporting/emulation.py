@@ -27,7 +27,7 @@ from ..transform.emit.value import Value
 from ..transform.label import Labels
 from ..transform.observer import Observer
 from ..transform.plan import Plan
-from ..transform.plan.steps import Bound, Descale, Keep, Measure, Norms, Operand, Product, Purpose, Round, ZeroUnused
+from ..transform.plan.steps import Bound, Descale, Keep, Measure, Norms, Operand, Product, Purpose, Quantize, ZeroUnused
 from ..transform.program import Call, Node, Program, Step
 from ..transform.registry import Family, Trait
 from .naming import Layer, source_line
@@ -59,7 +59,7 @@ def rounded_to(step: Step) -> tuple[Format, ...]:
     """The formats in which the policy loses precision here, if any. A measured operand counts with its matmul."""
     if isinstance(step, Product) and step.is_quantized:
         return step.formats
-    if isinstance(step, Round) and (step.purpose is Purpose.ACTIVATION or step.is_bounded):
+    if isinstance(step, Quantize) and (step.purpose is Purpose.ACTIVATION or step.is_bounded):
         return (step.format,)
     return ()
 
@@ -96,13 +96,13 @@ def _rounded(x: Value, operand: Operand, scale: Value | None = None) -> Value:
     else:
         scales = [] if format.ceiling is None else [scaling.measured_scale(x.float32, format, operand.row_axes)]
     data = scaling.quantize(x.float32, format, *scales, may_exceed=scale is not None)
-    return Value(scheduling.kept_rounded(data), tuple(scales))
+    return Value(scheduling.committed_cast(data), tuple(scales))
 
 
 def _as_planned(op: Op[Any], values: Sequence[Value], exact: jax.Array) -> Value:
     """The result of a step that quantizes."""
     step = op.step
-    if isinstance(step, Round):
+    if isinstance(step, Quantize):
         return _rounded(values[0], Operand(step.format), values[1] if step.is_bounded else None)
     in_float32 = dataclasses.replace(op, step=step.replace(outputs=[Node(jax.typeof(exact))]))
     (result,) = multiply(in_float32, *map(_rounded, values, step.operands), *values[2:])
@@ -122,7 +122,7 @@ def _emulate(switch: Callable[[Suspect | None], Any], layer: Any, op: Op[Any], *
         values = values[0], _rounded(values[0], Operand(step.format, step.axes))
     if isinstance(step, Norms | Bound | ZeroUnused):
         return RULES[type(step)](op, *values)
-    results = [_widened(values[0]).data] if isinstance(step, Round | Descale) else _in_float32(op, values)
+    results = [_widened(values[0]).data] if isinstance(step, Quantize | Descale) else _in_float32(op, values)
     if rounded_to(step):
         results = [jnp.where(switch(layer(step)), _as_planned(op, values, results[0]).wide, results[0])]
     if layer is not None and (cast := cast_of(step)):
@@ -132,7 +132,7 @@ def _emulate(switch: Callable[[Suspect | None], Any], layer: Any, op: Op[Any], *
 
 def _cast_if(is_on: jax.Array, x: jax.Array, dtype: Any) -> jax.Array:
     return (
-        jnp.where(is_on, scheduling.kept_rounded(x.astype(dtype)).astype(x.dtype), x) if _is_short_float(dtype) else x
+        jnp.where(is_on, scheduling.committed_cast(x.astype(dtype)).astype(x.dtype), x) if _is_short_float(dtype) else x
     )
 
 

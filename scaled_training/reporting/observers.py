@@ -27,7 +27,7 @@ from ..transform.label import Labels
 from ..transform.label.values import find_gradients
 from ..transform.observer import Observer
 from ..transform.plan import Plan
-from ..transform.plan.steps import Keep, Product, Round
+from ..transform.plan.steps import Keep, Product, Quantize
 from ..transform.program import Call, Cond, Node, Program, Scan, Step, While
 from ..transform.registry import Family, Trait
 from .naming import Namer, direction_of, source_line
@@ -84,7 +84,7 @@ class Tensors(Planned):
     def planned(self, plan: Plan, labels: Labels) -> None:
         super().planned(plan, labels)
         steps = list(plan.program.all_steps())
-        self._originals = {step.result: step.repeats for step in steps if isinstance(step, Round) and step.repeats}
+        self._originals = {step.result: step.repeats for step in steps if isinstance(step, Quantize) and step.repeats}
         for step in steps:
             if isinstance(step, Keep):
                 self._originals.update(zip(step.outputs, step.inputs, strict=True))

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..core.paths import path_of
 from ..core.policy import Policy
-from ..core.scaled_array import is_quantized, is_scaled, widened
+from ..core.scaled_array import dequantized, is_quantized, is_scaled
 from ..core.storage import is_array
 from ..transform.autoscale import Transform
 from ..transform.compat import RUN_ONCE
@@ -46,7 +46,7 @@ def _values(results: Any) -> Iterator[tuple[int, str, Any]]:
     place = 0
     for keys, leaf in jax.tree.leaves_with_path(results, is_leaf=is_quantized):
         if is_array(leaf) or is_quantized(leaf):
-            yield place, "/".join(path_of(keys)), widened(leaf)
+            yield place, "/".join(path_of(keys)), dequantized(leaf)
             place += len(jax.tree.leaves(leaf, is_leaf=is_scaled))
 
 

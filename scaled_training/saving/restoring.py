@@ -14,7 +14,7 @@ from ..core.earlier_releases import with_unit_scale
 from ..core.guard import is_key
 from ..core.moment import is_moment
 from ..core.numerics.measuring import measure
-from ..core.scaled_array import ScaledArray, is_quantized, is_scaled, widened
+from ..core.scaled_array import ScaledArray, dequantized, is_quantized, is_scaled
 from ..core.sharding import fitting
 from .orbax_tensors import Checkpoint, Name, Saved, names_of
 
@@ -96,7 +96,7 @@ def _overflows(value: Any, dtype: Any) -> bool:
         return False
     limits = jnp.finfo(dtype) if jnp.issubdtype(dtype, jnp.inexact) else jnp.iinfo(dtype)
     if jnp.issubdtype(value.dtype, jnp.inexact):
-        return float(measure(jnp.abs(widened(value)))) > float(limits.max)
+        return float(measure(jnp.abs(dequantized(value)))) > float(limits.max)
     return int(value.min()) < float(limits.min) or int(value.max()) > float(limits.max)
 
 

@@ -112,7 +112,7 @@ _FAMILIES = {
     Family.COLLECTIVES: """
         all_gather all_gather_invariant all_to_all pbroadcast pmax pmin ppermute psum psum_invariant reduce_scatter
     """,
-    Family.MARKERS: "scaled_training_after scaled_training_recompute scaled_training_store",
+    Family.MARKERS: "scaled_training_wait_for scaled_training_recompute scaled_training_store",
     Family.WIDE: f"""
         cholesky cumlogsumexp cumprod custom_linear_solve debug_callback debug_print eig eigh fft geqrf
         householder_product igamma igamma_grad_a igammac io_callback lu polygamma pure_callback qr reduce_prod

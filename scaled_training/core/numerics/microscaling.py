@@ -34,7 +34,7 @@ class Blocks(NamedTuple):
 
 
 # Quantizes the left (0) or right (1) operand. The axes are a free one, for blocks with rows, and the contraction.
-Round = Callable[[int, jax.Array, tuple[int, int]], Blocks]
+Quantize = Callable[[int, jax.Array, tuple[int, int]], Blocks]
 
 
 @jax.jit(static_argnames=("format", "axes", "stochastic"))
@@ -49,7 +49,7 @@ def round_blocks(x: jax.Array, format: Format, axes: tuple[int, ...], stochastic
     return Blocks(values, scales, (values * spread).astype(jnp.bfloat16), outer)
 
 
-def convolution_operands(a: jax.Array, b: jax.Array, round: Round, params: Any) -> tuple[Blocks, Blocks]:
+def convolution_operands(a: jax.Array, b: jax.Array, round: Quantize, params: Any) -> tuple[Blocks, Blocks]:
     """Blocks run along the input features of one group. XLA has no block-scaled convolution."""
     numbers, groups = params["dimension_numbers"], params["feature_group_count"]
     batch, axis = numbers.lhs_spec[:2]
@@ -58,7 +58,7 @@ def convolution_operands(a: jax.Array, b: jax.Array, round: Round, params: Any) 
     return lhs._replace(product=lhs.product.reshape(a.shape)), round(1, b, tuple(numbers.rhs_spec[:2]))
 
 
-def ragged_operands(a: jax.Array, b: jax.Array, round: Round, numbers: Any) -> list[Blocks]:
+def ragged_operands(a: jax.Array, b: jax.Array, round: Quantize, numbers: Any) -> list[Blocks]:
     """Blocks run along the last contracted axis. No Hadamard transform is made: it would mix the groups."""
     axes = [
         (max(set(range(x.ndim)) - {summed[-1]}, default=0), summed[-1])
@@ -68,7 +68,7 @@ def ragged_operands(a: jax.Array, b: jax.Array, round: Round, numbers: Any) -> l
 
 
 def matmul(
-    a: jax.Array, b: jax.Array, round: Round, numbers: Any, formats: Sequence[Format], mixed: int, result: Any
+    a: jax.Array, b: jax.Array, round: Quantize, numbers: Any, formats: Sequence[Format], mixed: int, result: Any
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     """`dot_general` of float32 operands, and their outer scales. Its type is that of the abstract `result`.
 

@@ -31,7 +31,7 @@ def matmul(
     if a.dtype == jnp.float16:
         if 1 in _sides(a, b, numbers):
             # XLA writes a matmul with a vector as multiplications, and would skip the casts before those.
-            a, b = scheduling.kept_rounded(a), scheduling.kept_rounded(b)
+            a, b = scheduling.committed_cast(a), scheduling.committed_cast(b)
         return scheduling.finished(_float16_product(product, a, b, dtype))
 
     def on_cpu(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -66,7 +66,7 @@ def _float16_product(product: Product, a: jax.Array, b: jax.Array, dtype: Any) -
 
     def in_three_passes(a: jax.Array, b: jax.Array) -> jax.Array:
         # A TPU has no float16 unit, and its one pass in bfloat16 would drop three of each operand's bits.
-        a, b = (scheduling.kept_rounded(x).astype(jnp.float32) for x in (a, b))
+        a, b = (scheduling.committed_cast(x).astype(jnp.float32) for x in (a, b))
         return product(a, b, jnp.float32, (lax.Precision.HIGH, lax.Precision.HIGH)).astype(dtype)
 
     return chips.specialize(as_it_is, {lambda target: target.platform == "tpu": in_three_passes}, a, b)
@@ -97,11 +97,11 @@ def _fp8_matmul(product: Product, a: jax.Array, b: jax.Array, dtype: Any, number
         return scheduling.row_major(product(a, b, dtype, algorithm, dimension_numbers=moved))
 
     def as_it_is(a: jax.Array, b: jax.Array) -> jax.Array:
-        return product(scheduling.kept_rounded(a), scheduling.kept_rounded(b), dtype)
+        return product(scheduling.committed_cast(a), scheduling.committed_cast(b), dtype)
 
     def in_bfloat16(a: jax.Array, b: jax.Array) -> jax.Array:
         # XLA may still find an FP8 GEMM behind these casts. That one heeds the precision.
-        return product(*(scheduling.kept_rounded(x).astype(jnp.bfloat16) for x in (a, b)), dtype, HIGHEST)
+        return product(*(scheduling.committed_cast(x).astype(jnp.bfloat16) for x in (a, b)), dtype, HIGHEST)
 
     exceptions = {is_refused: in_bfloat16, lambda target: target.platform != "cuda": as_it_is}
     return chips.specialize(in_cublas, exceptions, a, b)
@@ -121,7 +121,7 @@ def _contracted_alike(a: jax.Array, b: jax.Array, numbers: Any) -> tuple[jax.Arr
     side = is_last.index(False)
     x, summed = operands[side], contracting[side]
     order = [axis for axis in range(x.ndim) if axis not in summed] + list(summed)
-    operands[side] = scheduling.kept_rounded(x.transpose(order))  # or XLA may fold the transpose back in
+    operands[side] = scheduling.committed_cast(x.transpose(order))  # or XLA may merge the transpose back in
     contracting[side], batch[side] = (tuple(map(order.index, axes)) for axes in (summed, batch[side]))
     return operands[0], operands[1], (tuple(contracting), tuple(batch))
 

@@ -13,7 +13,7 @@ from jax import lax
 
 from ..formats import BFLOAT16, FLOAT32, Format
 from ..grids import GRIDS, ROOT_TWO, Logarithmic, ShortFloat16
-from ..xla.scheduling import kept_rounded
+from ..xla.scheduling import committed_cast
 from . import packing
 from .bits import EXPONENT_MASK, MANTISSA_BITS, bits_of, constant_bits, from_bits
 from .noise import uniform
@@ -113,7 +113,7 @@ def cast(x: jax.Array, format: Format, noise: jax.Array | None = None) -> jax.Ar
         return grid.encode(round_stochastic(x, format, noise))
     if grid.needs_blocks:
         return grid.encode(round_nearest(x, format))
-    return kept_rounded(nearest_data(x, format)) if format.bits < 32 else x
+    return committed_cast(nearest_data(x, format)) if format.bits < 32 else x
 
 
 def nearest_data(x: jax.Array, format: Format) -> jax.Array:

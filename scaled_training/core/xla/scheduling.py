@@ -65,8 +65,8 @@ def _hold(*arrays: jax.Array) -> list[jax.Array]:
 pin_p = _hint("pin", cpu=_divide_by_one)
 # XLA won't copy a sum whose readers wait for each other, but will if they all read it through one unary operation.
 recompute_p = _hint("recompute", cpu=lambda x: lax.reduce_precision(x, exponent_bits=8, mantissa_bits=23))
-after_p = _hint("after", cpu=_wait)
-_keep_rounded_p = _hint("keep_rounded", lax.optimization_barrier, cpu=_same)
+wait_for_p = _hint("wait_for", cpu=_wait)
+_commit_cast_p = _hint("commit_cast", lax.optimization_barrier, cpu=_same)
 _row_major_p = _hint("row_major")
 
 
@@ -125,20 +125,20 @@ def finished(x: jax.Array) -> jax.Array:
     return recomputed(x)
 
 
-def after(x: jax.Array, other: Any) -> jax.Array:
+def wait_for(x: jax.Array, other: Any) -> jax.Array:
     """x, but on a CPU not before `other` is known."""
-    return after_p.bind(x, other)
+    return wait_for_p.bind(x, other)
 
 
 def just_in_time(x: jax.Array, other: jax.Array) -> jax.Array:
     """x, an operand. A CPU multiplies float32 copies, and a large one is not made before the other operand."""
     is_local = not any(explicit_spec(other)) and varying_axes(x) == varying_axes(other)
-    return after(x, other) if x.size > LARGE and is_local else x
+    return wait_for(x, other) if x.size > LARGE and is_local else x
 
 
-def kept_rounded(x: jax.Array) -> jax.Array:
+def committed_cast(x: jax.Array) -> jax.Array:
     """x, just cast to fewer bits. Without this, a GPU skips the cast if a cast back to more bits follows."""
-    return _keep_rounded_p.bind(x)
+    return _commit_cast_p.bind(x)
 
 
 def row_major(x: jax.Array) -> jax.Array:
@@ -153,6 +153,6 @@ def row_major(x: jax.Array) -> jax.Array:
 def contiguous_rows(x: jax.Array) -> jax.Array:
     """x, an int8 operand with the contraction last, which INT8 tensor cores need last in memory too.
 
-    XLA folds a transpose into a Triton matmul, through any barrier. It can't once four entries share an int32.
+    XLA merges a transpose into a Triton matmul, through any barrier. It can't once four entries share an int32.
     """
     return _contiguous_rows_p.bind(x)

@@ -60,7 +60,7 @@ def _just_in_time(step: Product, *operands: Value) -> list[Value]:
 
 def _held_narrow(step: Product, data: jax.Array) -> jax.Array:
     if step.gives_weight_gradient and step.result_format.bits == 16:  # all of them wait for the optimizer together
-        return scheduling.pinned(scheduling.kept_rounded(data))
+        return scheduling.pinned(scheduling.committed_cast(data))
     if step.has(Trait.CONVOLVES) and not step.place.is_backward:  # or a CPU keeps the float32 original
         return scheduling.pinned(data)
     return data
@@ -93,7 +93,7 @@ def _matmul(op: Op[Product], operands: list[Value], sizes: list[Any]) -> Value:
 def _convolve(step: Product, product: products.Product, a: Value, b: Value) -> Value:
     dtype = step.result_format.dtype
     if step.formats[0].bits == 8:  # XLA has no form that mixes E4M3 with E5M2, and bfloat16 holds the values of both
-        a, b = (x.holding(scheduling.kept_rounded(x.data)) for x in (a, b))
+        a, b = (x.holding(scheduling.committed_cast(x.data)) for x in (a, b))
         return Value(product(a.wide.astype(jnp.bfloat16), b.wide.astype(jnp.bfloat16), dtype), ())
     is_forward = not step.place.is_backward
     data, *shifts = products.convolve(product, a.data, b.data, dtype, dimension_numbers(step), is_forward)

@@ -27,7 +27,7 @@ from ..plan.steps import (
     Norms,
     Product,
     Purpose,
-    Round,
+    Quantize,
     Send,
     Store,
     Transfer,
@@ -85,12 +85,12 @@ def _widen(op: Op[Widen], x: Value) -> list[Value]:
     return [Value(x.data, ())]
 
 
-def _round(op: Op[Round], x: Value, *measured: Value) -> list[Value]:
+def _quantize(op: Op[Quantize], x: Value, *measured: Value) -> list[Value]:
     step, exact, scales = op.step, x.float32, tuple(scale.data for scale in measured)
     data = scaling.quantize(exact, step.format, *scales, may_exceed=step.is_bounded or step.repeats is not None)
     if step.purpose is Purpose.OPERAND and not op.observer.compares:
         return [Value(data, scales)]  # with no barrier, so that one kernel can write it in both of its layouts
-    result = Value(scheduling.kept_rounded(data), scales)
+    result = Value(scheduling.committed_cast(data), scales)
     if step.purpose is Purpose.OPERAND:  # the matmul reports it
         return [dataclasses.replace(result, exact=exact)]
     op.observer.rounded(step, "activation", step.format, lambda: (exact, result.wide, math.prod(scales)))
@@ -182,7 +182,7 @@ def _without_rule(op: Op[WithoutRule], *values: Value) -> list[Value]:
     return op.as_written(*values)
 
 
-def _after(op: Op[Step], x: Value, stored: Value) -> list[Value]:
+def _wait_for(op: Op[Step], x: Value, stored: Value) -> list[Value]:
     held = stored.stored_as(stored.layout.format(stored.data)) if stored.has_scalar_scales else None
     return [x if held is None else x.holding(storage.after_storing(x.data, held))]
 
@@ -214,7 +214,7 @@ RULES: dict[type[Step], Rule] = {
     Descale: _descale,
     Widen: _widen,
     ZeroUnused: _zero_unused,
-    Round: _round,
+    Quantize: _quantize,
     Keep: _keep,
     Move: _move,
     Transfer: _transfer,
@@ -225,6 +225,6 @@ RULES: dict[type[Step], Rule] = {
     **CALL_RULES,
 }
 _BY_PRIMITIVE: dict[Any, Rule] = {
-    scheduling.after_p: _after,
+    scheduling.wait_for_p: _wait_for,
     primitives.scatter_add_p: _scatter_add,
 }

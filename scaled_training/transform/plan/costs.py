@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from ..program import Node, Step
 from ..registry import Family, Trait
 from .draft import Draft
-from .steps import Bound, Measure, Norms, Product, Round
+from .steps import Bound, Measure, Norms, Product, Quantize
 
 _ENTRYWISE = (Family.MOVES, Family.SELECTS, Family.ARITHMETIC, Family.SMOOTH, Family.SENSITIVE, Family.COMPARES)
 
@@ -68,7 +68,7 @@ def find_ready_weights(steps: Sequence[Step], wait: Wait) -> list[Node]:
 
 
 def _is_fused(step: Step) -> bool:
-    return isinstance(step, Round) or (step.family in _ENTRYWISE and not step.has(Trait.UNFUSED))
+    return isinstance(step, Quantize) or (step.family in _ENTRYWISE and not step.has(Trait.UNFUSED))
 
 
 def _is_cheaper_to_multiply(product: Product, wait: Wait) -> bool:

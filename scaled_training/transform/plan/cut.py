@@ -17,7 +17,7 @@ def minimum_cut(costs: dict[Node, int], made_from: dict[Node, list[Node]], neede
     """
     entrance = {node: 2 + 2 * index for index, node in enumerate(costs)}
     exit = {node: vertex + 1 for node, vertex in entrance.items()}
-    unit = 1 + 2 * sum(costs.values()) // _UNCUTTABLE
+    unit = 1 << (2 * sum(costs.values()) // _UNCUTTABLE).bit_length()  # a power of two keeps ties among large tensors
     capacities = {}
     for node, cost in costs.items():
         capacities[entrance[node], exit[node]] = -(-cost // unit)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from ...core.formats import Format
 from ..program import Node, Scan, Step
-from .steps import Bound, Formula, Measure, Purpose, Round
+from .steps import Bound, Formula, Measure, Purpose, Quantize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Draft:
         inputs = [node, *(step.result for step in steps)]
         return [
             *steps,
-            serving(served, Round, inputs, [result], format=format, purpose=purpose, is_bounded=bool(bound)),
+            serving(served, Quantize, inputs, [result], format=format, purpose=purpose, is_bounded=bool(bound)),
         ]
 
     def bytes(self, node: Node) -> int:

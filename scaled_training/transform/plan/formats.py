@@ -124,9 +124,9 @@ def _choose_formats(step: Step, labels: Labels, role: Role, remedies: list[Remed
         # The user's choice of a wider policy never gives a matmul less than it had.
         policy = role.default if _widens(role) else role.policy
         is_finer = remedy.follows_activations and _is_forward(step, role)
-        widened = policy.activations if is_finer else remedy.least
-        if policy.operands.bits < remedy.least.bits and _width(formats[0]) < _width(widened):
-            return [widened, widened], remedy.reason
+        least = policy.activations if is_finer else remedy.least
+        if policy.operands.bits < remedy.least.bits and _width(formats[0]) < _width(least):
+            return [least, least], remedy.reason
     if formats[0].bits > 8:
         return formats, reason
     if step.has(Trait.RAGGED) and len(step.inputs[2].shape) > 1:

@@ -10,7 +10,7 @@ from ..program import Node, Program, Scan, Step
 from .costs import Wait, cost_of_keeping, find_ready_weights, find_recomputable, find_written
 from .cut import minimum_cut
 from .draft import Draft, Held, serving
-from .steps import Keep, Purpose, Round
+from .steps import Keep, Purpose, Quantize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +65,7 @@ class _Forward:
         steps = []
         for step in sorted(self._missing_steps(wanted, known), key=self._order.__getitem__):
             again = step.reading(known).replace(outputs=[self._draft.like(node) for node in step.outputs])
-            steps.append(again.replace(repeats=step.result) if isinstance(again, Round) else again)
+            steps.append(again.replace(repeats=step.result) if isinstance(again, Quantize) else again)
             for old, new in zip(step.outputs, again.outputs, strict=True):
                 known.setdefault(old, new)
         return steps

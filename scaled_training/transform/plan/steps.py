@@ -108,7 +108,7 @@ class Purpose(enum.Enum):
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class Round(Step):
+class Quantize(Step):
     """From a tensor, and its scale if the format has one, to quantized data.
 
     Attributes:
