@@ -109,3 +109,12 @@ def test_a_cpu_does_not_fuse_a_softmax_into_its_matmul(policy):
     shapes = (jax.ShapeDtypeStruct((rows, 576), np.float32) for rows in (36, 49152))
     (kernel,) = (text for text in scores.lower(*shapes).compile().as_text().split("\n\n") if " dot(" in text)
     assert " reduce(" not in kernel
+
+
+def test_a_cpu_does_not_convert_a_whole_fp8_stack_in_each_iteration():
+    def loss(params, x):
+        return jax.lax.scan(lambda h, w: (jnp.tanh(h @ w), None), x, params["layers"])[0].sum()
+
+    text = jax.jit(st.grad(loss, policy="fp8")).lower({"layers": normal(0, 5, 32, 32)}, X).compile().as_text()
+    assert re.search(r"u8\[5,64,32\]\S* dynamic-update-slice", text)
+    assert not re.search(r"f8e4m3fn\[5,64,32\]\S* convert", text)

@@ -29,16 +29,29 @@ def _scan(op: Op[Scan], *values: Value) -> list[Value]:
     stacked_parts = [part if part.ndim else None for part in parts]  # one scale serves every slice
     indices = jnp.arange(op.step.length) if op.observer.counts(op.step) else None
 
+    types: list[Any] = []
+
     def iterate(carry: list[Any], scanned: tuple[list[Any], Any]) -> tuple[list[Any], list[Value]]:
         sliced, index = scanned
         slices = [whole if part is None else part for whole, part in zip(parts, sliced, strict=True)]
         with op.observer.iterating(index):
             results = op.call(op.step.body, *_plain(carry), *jax.tree.unflatten(treedef, slices))
-        return _wide(results[:carries]), results[carries:]
+        types.extend(result.data.dtype for result in results[carries:])
+        return _wide(results[:carries]), [_stackable(result) for result in results[carries:]]
 
     options = {key: op.params[key] for key in ("length", "reverse", "unroll")}
     final, stacks = lax.scan(iterate, _wide(values[:carries]), (stacked_parts, indices), **options)
-    return _plain(final) + stacks
+    return _plain(final) + [_viewed(stack, dtype) for stack, dtype in zip(stacks, types, strict=False)]
+
+
+def _stackable(x: Value) -> Value:
+    """FP8 is stacked as bytes, or a CPU would convert the whole stack to float16 and back in every iteration."""
+    is_fp8 = x.scales is not None and jnp.issubdtype(x.data.dtype, jnp.floating) and x.data.dtype.itemsize == 1
+    return _viewed(x, jnp.uint8) if is_fp8 else x
+
+
+def _viewed(x: Value, dtype: Any) -> Value:
+    return x if x.data.dtype == dtype else x.holding(lax.bitcast_convert_type(x.data, dtype))
 
 
 def _sliceable(stack: Value) -> Value:
