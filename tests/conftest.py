@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -8,11 +9,13 @@ from scaled_training.transform.compat import RUN_ONCE
 
 jax.config.update("jax_num_cpu_devices", 4)
 
+# Together these save a fifth of the time. Tracing makes many objects, and each operation would record pytest's stack.
+gc.set_threshold(50_000, 20, 100)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+ONE_LLVM_MODULE = {"xla_cpu_parallel_codegen_split_count": 1}
 
 # With those of tests/core, these judge the values that machine code gives.
-NUMERICS = {
-    f"test_{name}" for name in ("bounds", "compiled", "fp8", "integers", "keeping", "moments", "ragged", "rows")
-}
+NUMERICS = {f"test_{name}" for name in ("compiled", "fp8", "integers", "keeping", "moments", "ragged", "rows")}
 
 
 def pytest_addoption(parser):
@@ -21,9 +24,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """The programs are tiny, so making good machine code would be most of their time. XLA's own passes still run."""
-    if not config.getoption("--optimize"):
-        flags = [f"--{name}={str(value).lower()}" for name, value in RUN_ONCE.items()]
-        os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")]).strip()
+    options = ONE_LLVM_MODULE if config.getoption("--optimize") else ONE_LLVM_MODULE | RUN_ONCE
+    flags = [f"--{name}={str(value).lower()}" for name, value in options.items()]
+    os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")]).strip()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -134,6 +134,7 @@ class Fullest(Observer):
             jax.debug.callback(self.shares.append, share)
 
 
+@pytest.mark.numerics
 @pytest.mark.parametrize("name", [name for name, (_, _, backward) in ACTIVATIONS.items() if backward])
 def test_no_entry_exceeds_its_bound_even_where_rows_and_weights_are_parallel(name):
     direction, observer = np.sign(normal(0, 32, 1)), Fullest()
@@ -148,6 +149,7 @@ def test_no_entry_exceeds_its_bound_even_where_rows_and_weights_are_parallel(nam
     assert 0.05 < max(observer.shares) <= 1
 
 
+@pytest.mark.numerics
 def test_a_row_keeps_every_bit_and_a_nan_stays_in_its_own():
     params = st.TrainState.create(apply_fn=None, params=PARAMS, tx=optax.sgd(1), policy="fp8").params
     assert bounded(model(jax.nn.gelu), params, X)
