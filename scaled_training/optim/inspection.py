@@ -103,4 +103,5 @@ def _bits_by_use(
             averages[index] = is_average(index, sources)
             if slot.order == 2:
                 amplified |= {old[i] for i, owner in first_moments.items() if owner == slot.owner} & sources
-    return {index: (16 if old[index] in amplified else 0) if average else 32 for index, average in averages.items()}
+    bits_if_average = {index: 16 if old[index] in amplified else 0 for index in averages}
+    return {index: bits_if_average[index] if average else 32 for index, average in averages.items()}

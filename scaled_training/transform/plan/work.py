@@ -99,5 +99,7 @@ def _of_attention(step: Step) -> int:
     """cuDNN's has two matmuls forward, and five backward. A causal mask skips half of each."""
     queries, keys = step.inputs[:2]
     has_heads_first = step.params["layout"] == 1
-    operations = 2 * queries.size * keys.shape[2 if has_heads_first else 1] * (5 if step.place.is_backward else 2)
+    key_count = keys.shape[2 if has_heads_first else 1]
+    matmul_count = 5 if step.place.is_backward else 2
+    operations = 2 * queries.size * key_count * matmul_count
     return operations // 2 if "CAUSAL" in step.params["mask_type"].name else operations
