@@ -49,7 +49,7 @@ def with_unit_scale(layout: Layout, parts: Mapping[str, Any]) -> Mapping[str, An
 
 @jax.jit(static_argnames="layout")
 def _rescaled_if_exact(data: jax.Array, scale: jax.Array, layout: Layout) -> list[jax.Array]:
-    values, format = scaling.widen(data, scale), layout.format(data)
-    rescaled = scaling.narrow(values, format, unit_scale.bound_for(values, format, layout))
-    is_exact = jnp.all(scaling.widen(*rescaled) == values)
+    values, format = scaling.dequantize(data, scale), layout.format(data)
+    rescaled = scaling.quantize(values, format, unit_scale.bound_for(values, format, layout))
+    is_exact = jnp.all(scaling.dequantize(*rescaled) == values)
     return [jnp.where(is_exact, new, old) for new, old in zip(rescaled, (data, scale), strict=True)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -181,7 +181,7 @@ class ScaledArray:
         return self.layout.format(self.data)
 
     def __jax_array__(self) -> jax.Array:
-        values = scaling.widen(*refuse_derivative(checked_parts(self)), layout=self.layout, saturate=True)
+        values = scaling.dequantize(*refuse_derivative(checked_parts(self)), layout=self.layout, saturate=True)
         return mark_policy(values, self.layout.policy)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -199,7 +199,7 @@ class ScaledArray:
     def __setitem__(self, index: Any, value: Any) -> None:
         """Sets entries in place, and rounds to nearest. NNX calls this for `variable[...] = value`."""
         values = self.__jax_array__().at[index].set(dequantized(value))
-        parts = scaling.narrow(values, self.format, unit_scale.bound_for(values, self.format, self.layout))
+        parts = scaling.quantize(values, self.format, unit_scale.bound_for(values, self.format, self.layout))
         self._assign(self.layout, *map(_placed_like, parts, self.parts().values()))
 
     def __len__(self) -> int:
@@ -221,6 +221,14 @@ class ScaledArray:
             held += f", scale={float(self.scale):g}"
         values = np.array2string(np.asarray(self), separator=", ", prefix="ScaledArray(", threshold=32)
         return f"ScaledArray({values}, {held})"
+
+    if not TYPE_CHECKING:  # which would accept any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            raise AttributeError(
+                f"A ScaledArray has no attribute {name!r}. Put the code that reads it under st.autoscale, or give "
+                "that code st.asarray(tree)."
+            )
 
     __hash__ = None  # type: ignore[assignment]
 
@@ -281,7 +289,7 @@ def dequantized(x: Any) -> Any:
 
 def dequantized_cheaply(x: Any) -> Any:
     """As `dequantized`, for an optimizer's values: they are nowhere near float32's limit, and need no saturating."""
-    return scaling.widen(*refuse_derivative(checked_parts(x)), layout=x.layout) if is_scaled(x) else x
+    return scaling.dequantize(*refuse_derivative(checked_parts(x)), layout=x.layout) if is_scaled(x) else x
 
 
 def _on_values(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -32,7 +32,7 @@ def to_scaled(
 ) -> ScaledArray:
     """x in `format`, with a measured scale. If `like` is a parameter's layout, the result is such a parameter."""
     format = format.for_rank(x.ndim)
-    parts = scaling.narrow(x, format, unit_scale.bound_for(x, format, like), seed, stay_positive)
+    parts = scaling.quantize(x, format, unit_scale.bound_for(x, format, like), seed, stay_positive)
     return ScaledArray.of(Layout.of(format, x.shape).like(like), *parts)
 
 
@@ -102,7 +102,7 @@ def round_stochastically(x: jax.Array, seed: jax.Array, dtype: Any) -> jax.Array
 def _store_scaled(new: jax.Array, old: ScaledArray, seed: Any, keep_old: Any, stay_positive: bool) -> ScaledArray:
     format = old.format
     if format.ceiling is None and not old.raw_scale.ndim:  # Its type has the range, so its scale never has to change.
-        data, _ = scaling.narrow(new * (1 / old.raw_scale), format, seed=seed, stay_positive=stay_positive)
+        data, _ = scaling.quantize(new * (1 / old.raw_scale), format, seed=seed, stay_positive=stay_positive)
         parts = [data, old.raw_scale]
     else:
         parts = list(to_scaled(new, format, seed, stay_positive, like=old.layout).parts().values())
@@ -156,10 +156,10 @@ def asarray(tree: Any) -> Any:
 def as_float32(tree: Any) -> Any:
     """What an optimizer is given: float32 for `ScaledArray`s and for 16-bit arrays."""
 
-    def widen(x: Any) -> Any:
+    def upcast(x: Any) -> Any:
         return x.astype(jnp.float32) if has_16_bits(x) else dequantized_cheaply(x)
 
-    return jax.tree.map(widen, tree, is_leaf=is_scaled)
+    return jax.tree.map(upcast, tree, is_leaf=is_scaled)
 
 
 def has_16_bits(x: Any) -> bool:

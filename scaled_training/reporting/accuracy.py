@@ -87,14 +87,14 @@ class Limits:
     def of(cls, plan: Plan, labels: Labels, stored: Iterable[Format] = ()) -> Limits:
         """Rounding errors add up as the root of their number. At a kink, such as ReLU's, one flips a whole gradient."""
         steps = list(plan.program.all_steps())
-        narrow = [step for step in steps if rounded_to(step)]
-        formats = [*(format for step in narrow for format in rounded_to(step)), *stored]
+        quantizing = [step for step in steps if rounded_to(step)]
+        formats = [*(format for step in quantizing for format in rounded_to(step)), *stored]
         casts = {x.dtype for step in steps for x in step.outputs if x.has_type(jnp.floating)}
         bits = min([*map(_precision, formats)] + [jnp.finfo(dtype).nmant for dtype in casts] + [23])
         one, most = next(limits for least, limits in _EXPLAINED.items() if bits >= least)
         has_kinks = any(map(_is_kink, labels.flow.steps))
         repeats = max([step.length for step in steps if isinstance(step, Scan)], default=1)
-        counts = sum(not step.place.is_backward for step in narrow), len(narrow)
+        counts = sum(not step.place.is_backward for step in quantizing), len(quantizing)
         forward, gradient = (min(most, one * math.sqrt(max(count * repeats, 1))) for count in counts)
         return cls(forward, most if has_kinks else gradient, int(bits))
 

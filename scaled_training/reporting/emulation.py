@@ -95,7 +95,7 @@ def _rounded(x: Value, operand: Operand, scale: Value | None = None) -> Value:
         scales = [scale.data]
     else:
         scales = [] if format.ceiling is None else [scaling.measured_scale(x.float32, format, operand.row_axes)]
-    data = scaling.quantize(x.float32, format, *scales, may_exceed=scale is not None)
+    data = scaling.quantize_under(x.float32, format, *scales, may_exceed=scale is not None)
     return Value(scheduling.committed_cast(data), tuple(scales))
 
 

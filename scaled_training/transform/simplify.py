@@ -13,7 +13,7 @@ from .registry import Family, Trait
 def simplified(program: Program) -> Program:
     program = _without_zero_gradients(program)
     for each in [program, *(inner for step in program.all_steps() for inner in step.programs)]:
-        _fold_transposes(each)
+        _merge_transposes(each)
         each.steps = [single for step in each.steps for single in _one_transfer_each(step)]
     return program
 
@@ -29,7 +29,7 @@ def _one_transfer_each(step: Step) -> list[Step]:
     return singles
 
 
-def _fold_transposes(program: Program) -> None:
+def _merge_transposes(program: Program) -> None:
     """XLA transposes a matmul's result for free, but only if no quantization comes in between."""
     readers = collections.Counter(program.outputs)
     for step in program.steps:

@@ -112,5 +112,5 @@ def test_one_entrys_noise_is_uniform_and_uncorrelated_over_steps():
 
 def test_a_positive_second_moment_never_rounds_to_zero():
     x = np.float32([1.0, 1e-30, 0.0])
-    data, _ = scaling.narrow(x, st.Format(E5M2, 32), seed=np.uint32(0), stay_positive=True)
+    data, _ = scaling.quantize(x, st.Format(E5M2, 32), seed=np.uint32(0), stay_positive=True)
     np.testing.assert_array_equal(np.asarray(data).astype(np.float32) > 0, [True, True, False])

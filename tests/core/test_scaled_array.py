@@ -84,6 +84,8 @@ def test_bad_input_gets_the_cause_and_the_fix():
         st.as_scaled_array(1.0, block_size=0)
     with pytest.raises(ValueError, match="asarray"):
         np.asarray(st.ScaledArray(scaled(normal(0, 4)).data, np.ones(3, np.float32)))
+    with pytest.raises(AttributeError, match=r"'reshape'.*st\.autoscale"):
+        st.as_scaled_array(np.ones(4, np.float32)).reshape(2, 2)
 
 
 def test_importing_loads_nothing_of_the_driver():

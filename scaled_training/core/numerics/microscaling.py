@@ -49,26 +49,26 @@ def round_blocks(x: jax.Array, format: Format, axes: tuple[int, ...], stochastic
     return Blocks(values, scales, (values * spread).astype(jnp.bfloat16), outer)
 
 
-def convolution_operands(a: jax.Array, b: jax.Array, round: Quantize, params: Any) -> tuple[Blocks, Blocks]:
+def convolution_operands(a: jax.Array, b: jax.Array, quantize: Quantize, params: Any) -> tuple[Blocks, Blocks]:
     """Blocks run along the input features of one group. XLA has no block-scaled convolution."""
     numbers, groups = params["dimension_numbers"], params["feature_group_count"]
     batch, axis = numbers.lhs_spec[:2]
     grouped = a.reshape(*a.shape[:axis], groups, -1, *a.shape[axis + 1 :]) if groups > 1 else a
-    lhs = round(0, grouped, (batch + (groups > 1 and batch > axis), axis + (groups > 1)))
-    return lhs._replace(product=lhs.product.reshape(a.shape)), round(1, b, tuple(numbers.rhs_spec[:2]))
+    lhs = quantize(0, grouped, (batch + (groups > 1 and batch > axis), axis + (groups > 1)))
+    return lhs._replace(product=lhs.product.reshape(a.shape)), quantize(1, b, tuple(numbers.rhs_spec[:2]))
 
 
-def ragged_operands(a: jax.Array, b: jax.Array, round: Quantize, numbers: Any) -> list[Blocks]:
+def ragged_operands(a: jax.Array, b: jax.Array, quantize: Quantize, numbers: Any) -> list[Blocks]:
     """Blocks run along the last contracted axis. No Hadamard transform is made: it would mix the groups."""
     axes = [
         (max(set(range(x.ndim)) - {summed[-1]}, default=0), summed[-1])
         for x, summed in zip((a, b), numbers[0], strict=True)
     ]
-    return [round(0, a, axes[0]), round(1, b, axes[1])]
+    return [quantize(0, a, axes[0]), quantize(1, b, axes[1])]
 
 
 def matmul(
-    a: jax.Array, b: jax.Array, round: Quantize, numbers: Any, formats: Sequence[Format], mixed: int, result: Any
+    a: jax.Array, b: jax.Array, quantize: Quantize, numbers: Any, formats: Sequence[Format], mixed: int, result: Any
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     """`dot_general` of float32 operands, and their outer scales. Its type is that of the abstract `result`.
 
@@ -80,7 +80,7 @@ def matmul(
         (a, a_axis), (b, b_axis) = _as_matrices(a, contracting[0], batch[0]), _as_matrices(b, contracting[1], batch[1])
         if mixed:
             a, b = _mix(a, a_axis, mixed), _mix(b, b_axis, mixed)
-        lhs, rhs = round(0, a, (3 - a_axis, a_axis)), round(1, b, (3 - b_axis, b_axis))
+        lhs, rhs = quantize(0, a, (3 - a_axis, a_axis)), quantize(1, b, (3 - b_axis, b_axis))
         product = _multiply(lhs, rhs, (a_axis, b_axis), formats, result.dtype)
         return product.reshape(result.shape), lhs.outer + rhs.outer
 

@@ -100,7 +100,7 @@ def _stacked(scale: jax.Array, x: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames=("format", "stay_positive"))
-def narrow(
+def quantize(
     x: jax.Array,
     format: Format,
     bound: jax.Array | None = None,
@@ -134,7 +134,7 @@ def narrow(
 
 
 @functools.partial(jax.jit, static_argnames=("format", "may_exceed"))
-def quantize(x: jax.Array, format: Format, scale: jax.Array | None = None, may_exceed: bool = False) -> jax.Array:
+def quantize_under(x: jax.Array, format: Format, scale: jax.Array | None = None, may_exceed: bool = False) -> jax.Array:
     """The data that is nearest to float32 x under a given scale. It saturates if x `may_exceed` what was measured."""
     x = x if scale is None else x * rounding.reciprocal(scale)
     if format == BFLOAT16:  # XLA keeps this rounding without a barrier, so it can fuse with a transpose
@@ -156,8 +156,8 @@ def _even_halves(scales: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
 
 
 @functools.partial(jax.jit, static_argnames=("layout", "saturate"))
-def widen(data: jax.Array, *scales: jax.Array, layout: Layout = PLAIN, saturate: bool = False) -> jax.Array:
-    """`data` times its scales, as float32. Whatever `narrow` made of finite values stays finite.
+def dequantize(data: jax.Array, *scales: jax.Array, layout: Layout = PLAIN, saturate: bool = False) -> jax.Array:
+    """`data` times its scales, as float32. Whatever `quantize` made of finite values stays finite.
 
     Args:
       data: held as `layout` says.

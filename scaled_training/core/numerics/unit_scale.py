@@ -23,7 +23,7 @@ def has_unit_scale(format: Format, layout: Layout) -> bool:
 
 
 def bound_for(x: jax.Array, format: Format, layout: Layout) -> jax.Array | None:
-    """The `bound` that makes `scaling.narrow` choose that scale, or None for a tensor that fills its format's range."""
+    """The `bound` that makes `scaling.quantize` choose that scale. None for a tensor that fills its range."""
     return _bound(x) if has_unit_scale(format, layout) else None
 
 

@@ -42,7 +42,7 @@ def _rounded_to_nearest(x: jax.Array, format: Format) -> ScaledArray:
     bound = measuring.measure(x)
     if varying_axes(x):  # one scale for all shards, so that it can leave `shard_map` replicated
         bound = lax.pmax(bound, varying_axes(x))
-    return ScaledArray(*scaling.narrow(x, format, bound))
+    return ScaledArray(*scaling.quantize(x, format, bound))
 
 
 def _seed(x: jax.Array, path: Path, counters: Sequence[Any]) -> jax.Array:

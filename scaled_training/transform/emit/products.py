@@ -40,7 +40,7 @@ def multiply(op: Op[Product], a: Value, b: Value, *groups: Value) -> list[Value]
         result = _convolve(step, product, *operands)
     else:
         result = _matmul(op, operands, sizes)
-    result = result.holding(_held_narrow(step, result.data))
+    result = result.holding(_committed_to_format(step, result.data))
     op.observer.multiplied(op, (a, b), sizes, result)
     if step.result.dtype != jnp.float32:
         return [Value(result.wide.astype(step.result.dtype))]
@@ -58,7 +58,7 @@ def _just_in_time(step: Product, *operands: Value) -> list[Value]:
     return delayed
 
 
-def _held_narrow(step: Product, data: jax.Array) -> jax.Array:
+def _committed_to_format(step: Product, data: jax.Array) -> jax.Array:
     if step.gives_weight_gradient and step.result_format.bits == 16:  # all of them wait for the optimizer together
         return scheduling.pinned(scheduling.committed_cast(data))
     if step.has(Trait.CONVOLVES) and not step.place.is_backward:  # or a CPU keeps the float32 original
@@ -118,20 +118,20 @@ def _in_integers(op: Op[Product], sizes: list[Any], a: Value, b: Value) -> Value
 
 
 def _in_blocks(op: Op[Product], product: products.Product, a: Value, b: Value) -> Value:
-    step, round = op.step, functools.partial(_round_blocks, op)
+    step, quantize = op.step, functools.partial(_quantize_blocks, op)
     dtype, numbers = step.result_format.dtype, dimension_numbers(step)
     if step.has(Trait.CONVOLVES):
-        lhs, rhs = microscaling.convolution_operands(a.float32, b.float32, round, op.params)
+        lhs, rhs = microscaling.convolution_operands(a.float32, b.float32, quantize, op.params)
         return Value(product(lhs.product, rhs.product, dtype), lhs.outer + rhs.outer)
     if step.has(Trait.RAGGED):
-        lhs, rhs = microscaling.ragged_operands(a.float32, b.float32, round, numbers)
+        lhs, rhs = microscaling.ragged_operands(a.float32, b.float32, quantize, numbers)
         return Value(products.matmul(product, lhs.product, rhs.product, dtype, numbers), lhs.outer + rhs.outer)
     result = step.origin.result_types[0].update(dtype=dtype)
-    data, outer = microscaling.matmul(a.float32, b.float32, round, numbers, step.formats, step.hadamard_size, result)
+    data, outer = microscaling.matmul(a.float32, b.float32, quantize, numbers, step.formats, step.hadamard_size, result)
     return Value(op.permuted(data), outer)
 
 
-def _round_blocks(op: Op[Product], side: int, x: jax.Array, axes: tuple[int, int]) -> microscaling.Blocks:
+def _quantize_blocks(op: Op[Product], side: int, x: jax.Array, axes: tuple[int, int]) -> microscaling.Blocks:
     operand = op.step.operands[side]
     blocks = microscaling.round_blocks(x, operand.format, axes, operand.is_stochastic)
 

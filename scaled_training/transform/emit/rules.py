@@ -31,7 +31,7 @@ from ..plan.steps import (
     Send,
     Store,
     Transfer,
-    Widen,
+    Upcast,
     WithoutRule,
     ZeroUnused,
 )
@@ -81,13 +81,13 @@ def _zero_unused(op: Op[ZeroUnused], x: Value, sizes: Value) -> list[Value]:
     return [Value(groups.without_unused_rows(x.wide, sizes.data, op.step.axis))]
 
 
-def _widen(op: Op[Widen], x: Value) -> list[Value]:
+def _upcast(op: Op[Upcast], x: Value) -> list[Value]:
     return [Value(x.data, ())]
 
 
 def _quantize(op: Op[Quantize], x: Value, *measured: Value) -> list[Value]:
     step, exact, scales = op.step, x.float32, tuple(scale.data for scale in measured)
-    data = scaling.quantize(exact, step.format, *scales, may_exceed=step.is_bounded or step.repeats is not None)
+    data = scaling.quantize_under(exact, step.format, *scales, may_exceed=step.is_bounded or step.repeats is not None)
     if step.purpose is Purpose.OPERAND and not op.observer.compares:
         return [Value(data, scales)]  # with no barrier, so that one kernel can write it in both of its layouts
     result = Value(scheduling.committed_cast(data), scales)
@@ -119,7 +119,7 @@ def _transfer(op: Op[Transfer], x: Value) -> list[Value]:
 def _narrowed(op: Op[Any], x: Value, format: Format, bound: Callable[[Any], Any] = lambda own: own) -> ScaledArray:
     op.observer.measured(op.step)
     exact = x.float32
-    result = ScaledArray(*scaling.narrow(exact, format, bound(measuring.measure(exact))))
+    result = ScaledArray(*scaling.quantize(exact, format, bound(measuring.measure(exact))))
     op.observer.rounded(op.step, "activation", format, lambda: (exact, Value.of(result).wide, result.scale))
     return result
 
@@ -156,8 +156,8 @@ def _from_user(step: Step, result: Any, node: Node) -> Value:
     if (result.shape, result.dtype) != (node.shape, node.dtype):
         raise TypeError(
             f"The rule for '{step.name}' returned {result.dtype}{list(result.shape)} where the primitive, used at "
-            f"{step.origin.line()}, gives {node.aval.str_short()}. Return narrow data as an st.ScaledArray, with its "
-            "scale."
+            f"{step.origin.line()}, gives {node.aval.str_short()}. Return quantized data as an st.ScaledArray, with "
+            "its scale."
         )
     return Value.of(result)
 
@@ -212,7 +212,7 @@ RULES: dict[type[Step], Rule] = {
     Norms: _norms,
     Bound: _bound,
     Descale: _descale,
-    Widen: _widen,
+    Upcast: _upcast,
     ZeroUnused: _zero_unused,
     Quantize: _quantize,
     Keep: _keep,

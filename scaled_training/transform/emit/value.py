@@ -41,7 +41,7 @@ class Value:
         """The array that the user's program has here."""
         if self.scales is None:
             return self.data
-        return scaling.widen(self.data, *self.scales, layout=self.layout)
+        return scaling.dequantize(self.data, *self.scales, layout=self.layout)
 
     @property
     def float32(self) -> jax.Array:

@@ -11,7 +11,7 @@ from .draft import Draft, Held, serving
 from .formats import between_products, plan_product
 from .operands import Body, Operands
 from .rows import has_row_scales
-from .steps import Custom, Descale, Move, Product, Purpose, Send, Store, Transfer, Widen, WithoutRule
+from .steps import Custom, Descale, Move, Product, Purpose, Send, Store, Transfer, Upcast, WithoutRule
 
 
 class Rewriter:
@@ -76,7 +76,7 @@ class Rewriter:
             return step.as_a(Move)
         if _widens_bfloat16(step) and step.result in labels.gradients:
             held[step.result] = Held(BFLOAT16)
-            return step.as_a(Widen)
+            return step.as_a(Upcast)
         if step.origin.primitive is markers.store_p:
             return step.as_a(Store, format=labels.stored.get(step.result))
         if step.family is Family.COLLECTIVES and activations != FLOAT32 and self._can_send_narrow(step, traced):

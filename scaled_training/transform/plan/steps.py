@@ -141,7 +141,7 @@ class ZeroUnused(Step):
         return Facts(Family.SELECTS)
 
 
-class Widen(Step):
+class Upcast(Step):
     """The user's cast from bfloat16 to float32. The data stays as it is, so a scan stacks half the bytes."""
 
 
