@@ -24,12 +24,14 @@ def run_examples(page):
 def test_the_readme_example_learns():
     names = run_examples("README.md")
     assert names["loss"] < 0.02
-    assert names["params"]["layers_0"]["kernel"].dtype == "float32"
+    assert names["state"].params["layers_0"]["kernel"].dtype == "float32"
+    assert names["state"].opt_state.inner_state[0].mu["layers_0"]["kernel"].dtype == "bfloat16"
 
 
 @pytest.mark.parametrize("page", ["your-trainer", "your-loop", "states", "operators", "policies", "sharding"])
-def test_a_pages_examples_run(page):
+def test_a_pages_examples_run(page, capsys):
     run_examples(f"docs/{page}.md")
+    assert not page.startswith("your-") or "Verdict: accurate" in capsys.readouterr().out
     RULES.pop("flip", None)
 
 
