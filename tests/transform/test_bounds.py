@@ -16,12 +16,13 @@ from scaled_training.transform.plan.bounds import Bounds
 from support import assert_same_bits, l2_error, normal
 
 KEEP = np.random.default_rng(0).uniform(size=(8, 64)) < 0.9
+ERF_HAS_A_PLAIN_DERIVATIVE = jax.__version_info__ < (0, 12)  # Later it splits bits, which no interval can follow.
 
 
 # Each function, and whether its result, and then its input's gradient, takes a bound.
 ACTIVATIONS = {
     "gelu": (jax.nn.gelu, True, True),
-    "exact gelu": (lambda a: jax.nn.gelu(a, approximate=False), True, True),
+    "exact gelu": (lambda a: jax.nn.gelu(a, approximate=False), True, ERF_HAS_A_PLAIN_DERIVATIVE),
     "silu": (jax.nn.silu, True, True),
     "relu": (jax.nn.relu, True, True),
     "leaky relu": (jax.nn.leaky_relu, True, True),
